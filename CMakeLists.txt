@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.21...3.31)
+project(rollserve LANGUAGES NONE)
+
+# The kernels are optional: without them rollserve serves on plain torch ops, and says so.
+if(DEFINED ENV{CXX})
+  separate_arguments(requested_compiler NATIVE_COMMAND "$ENV{CXX}")
+  list(GET requested_compiler 0 requested_compiler)
+  find_program(compiler NAMES ${requested_compiler} NO_CACHE)
+else()
+  find_program(compiler NAMES c++ g++ clang++ NO_CACHE)
+endif()
+if(NOT compiler)
+  message(WARNING "No C++ compiler was found: installing rollserve without its CPU kernels.")
+  return()
+endif()
+enable_language(CXX)
+
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  message(WARNING "Python's headers are missing: installing rollserve without its CPU kernels.")
+  return()
+endif()
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(csrc serving/rollserve/kernels/cpu/csrc)
+
+# One extension module per instruction set. In a shared one the linker could pick the AVX-512 copy
+# of an inline function for everybody.
+function(add_kernels isa)
+  nanobind_add_module(_${isa} NOMINSIZE
+    ${csrc}/attention.cpp ${csrc}/bindings.cpp ${csrc}/linear.cpp ${csrc}/norm.cpp ${csrc}/pool.cpp)
+  target_compile_features(_${isa} PRIVATE cxx_std_17)
+  target_compile_definitions(_${isa} PRIVATE MODULE_NAME=_${isa})
+  # Left to itself the compiler fuses a multiply and an add in one tile shape and not in another,
+  # and a row's rounding would depend on its batch.
+  target_compile_options(_${isa} PRIVATE -O3 -ffp-contract=off -Wall -Wextra ${ARGN})
+  target_link_libraries(_${isa} PRIVATE Threads::Threads)
+  install(TARGETS _${isa} LIBRARY DESTINATION rollserve/kernels/cpu)
+endfunction()
+
+add_kernels(baseline)  # SSE2 on x86-64, NEON on Arm
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()

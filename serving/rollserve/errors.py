@@ -1,0 +1,28 @@
+"""The failures that we explain to the user, as opposed to the bugs that get a traceback."""
+
+
+class StartupError(Exception):
+    """The model cannot be served as configured. The message gives the cause and the remedy."""
+
+
+class UnsupportedModelError(StartupError):
+    """A backend declines a checkpoint, because it cannot be sure to compute it correctly."""
+
+
+class RequestError(Exception):
+    """A request is at fault. The message names the field, and what is allowed there."""
+
+
+class GenerationError(Exception):
+    """The engine accepted a request and could not finish it."""
+
+
+class CancelledError(Exception):
+    """Nobody wants this reply any more."""
+
+
+def describe(error: BaseException) -> str:
+    """One line for a log or a reply: our own messages as they are, others with their type."""
+    if isinstance(error, StartupError | RequestError | GenerationError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

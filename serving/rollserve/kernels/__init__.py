@@ -1,0 +1,1 @@
+"""The handful of fused ops that a decoder is made of: in C++ for CPUs, and in plain torch."""

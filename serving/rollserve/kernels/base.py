@@ -1,0 +1,118 @@
+"""The op set. Activations are [tokens, width]: the tokens of a step, packed without padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+BLOCK_SIZE = 16  # tokens in a block of the KV cache
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+class Span(NamedTuple):
+    """Positions [start, end) of one sequence, whose earlier positions are in the cache."""
+
+    start: int
+    end: int
+    block_table: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where a step's tokens belong. All tensors are int32."""
+
+    spans: Sequence[Span]
+    positions: Tensor  # [tokens]
+    slot_mapping: Tensor  # [tokens]: block * BLOCK_SIZE + offset
+    cu_seqlens_q: Tensor  # [sequences + 1]: the first row of each span, then the total
+    block_tables: Tensor  # [sequences, most blocks], padded with zeros
+
+    @classmethod
+    def of(cls, spans: Sequence[Span], device: torch.device) -> "Batch":
+        positions = [p for span in spans for p in range(span.start, span.end)]
+        slots = [
+            table[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
+            for start, end, table in spans
+            for p in range(start, end)
+        ]
+        offsets = [0, *accumulate(span.end - span.start for span in spans)]
+        width = max(len(span.block_table) for span in spans)
+        tables = [[*table, *[0] * (width - len(table))] for _, _, table in spans]
+        columns = (positions, slots, offsets, tables)
+        return cls(spans, *(torch.tensor(c, dtype=torch.int32, device=device) for c in columns))
+
+
+class Affine(NamedTuple):
+    """A weight, [out, in] for a linear and [width] for a norm, and its bias if it has one."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Rotary:
+    cos_sin: Tensor  # [positions, 2, pairs]; dimensions past 2 * pairs are not rotated
+    interleaved: bool = False  # a pair is (2i, 2i + 1), not (i, i + pairs)
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    rotary: Rotary | None = None
+    alibi_slopes: Tensor | None = None  # [num_heads]
+    window: int | None = None  # how many positions a token sees, its own among them
+    softcap: float | None = None
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """activation(x W^T + b) + residual; with a gate, activation(gate(x)) * (x W^T + b)."""
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """The rows W[ids]."""
+
+
+class Norm(Protocol):
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
+class Attention(Protocol):
+    """One layer's attention, and the KV cache behind it, whose layout is its own business."""
+
+    bytes_per_block: int
+
+    def allocate(self, num_blocks: int) -> None:
+        """Replace the cache with an empty one of this size."""
+
+    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+        """Rotate, cache, then attend. `qkv` is [tokens, queries + keys + values], and is spoilt.
+
+        All spans are cached before any attends, so one may read blocks that another is filling.
+        """
+
+
+class Ops(Protocol):
+    """Builds ops from a checkpoint's tensors, in whatever layout suits the hardware."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of activations
+
+    def weight_bytes(self, stored: torch.dtype) -> int:
+        """The memory that one weight of this type takes, once loaded."""
+
+    def linear(
+        self, affine: Affine, activation: Activation | None = None, gate: Affine | None = None
+    ) -> Linear: ...
+
+    def norm(self, affine: Affine, eps: float, centre: bool) -> Norm:
+        """LayerNorm if `centre`, else RMSNorm."""
+
+    def attention(self, spec: AttentionSpec) -> Attention: ...

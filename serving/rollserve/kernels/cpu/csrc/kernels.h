@@ -1,0 +1,87 @@
+// The kernels' arguments. Activations are row-major fp32; bindings.cpp has checked every size.
+#pragma once
+
+#include <cstdint>
+
+namespace rollserve {
+
+// Numbered as in ops.py.
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+enum class Format { kFp32, kFp16, kBf16 };
+
+// A weight matrix in panels of two vectors' worth of outputs: [panels, depth, 2 * kLanes].
+// In bf16 the two vectors are interleaved, so that a shift and a mask widen them.
+struct Panels {
+  const void* data;
+  Format format;
+  int64_t count, depth;
+};
+
+struct LinearArgs {
+  const float* x;  // [rows, depth]
+  Panels weight;
+  const float* bias;  // [panels, 2 * kLanes], or null
+  Activation activation;
+  bool gated;             // a panel's first vector is the gate, and its second the value
+  const float* residual;  // [rows, width], or null
+  float* out;             // [rows, width]
+  int64_t rows, width;
+};
+
+void linear(const LinearArgs& args);
+
+// out[i] = the weights of output ids[i], so that a tied embedding needs no second copy.
+void embed(const Panels& weight, const int32_t* ids, int64_t count, float* out);
+
+struct NormArgs {
+  const float* x;  // [rows, width]
+  const float* weight;
+  const float* bias;  // or null
+  float eps;
+  bool centre;  // LayerNorm subtracts the mean; RMSNorm does not
+  float* out;
+  int64_t rows, width;
+};
+
+void norm(const NormArgs& args);
+
+constexpr int kBlockSize = 16;
+
+// One layer's keys and values. Keys lie transposed, so that a lane scores one token.
+struct Cache {
+  float* keys;    // [blocks, kv_heads, head_dim, kBlockSize]
+  float* values;  // [blocks, kv_heads, kBlockSize, value_dim]
+  int64_t kv_heads, head_dim;
+  int64_t value_dim;  // head_dim, rounded up to whole vectors
+};
+
+struct WriteArgs {
+  float* qkv;  // [tokens, heads + 2 * kv_heads, head_dim]; queries and keys are rotated in place
+  Cache cache;
+  const int32_t* positions;
+  const int32_t* slot_mapping;
+  const float* cos_sin;  // [positions, 2, pairs], or null
+  int64_t pairs;
+  bool interleaved;  // a pair is (2i, 2i + 1), not (i, i + pairs)
+  int64_t tokens, heads;
+};
+
+void rotate_and_cache(const WriteArgs& args);
+
+struct AttentionArgs {
+  const float* qkv;  // as above; only the queries are read
+  Cache cache;
+  const int32_t* positions;
+  const int32_t* cu_seqlens_q;  // [sequences + 1]
+  const int32_t* block_tables;  // [sequences, max_blocks]
+  const float* alibi_slopes;    // [heads], or null
+  float scale;
+  float softcap;   // or 0
+  int32_t window;  // or 0
+  float* out;      // [tokens, heads, head_dim]
+  int64_t sequences, max_blocks, heads;
+};
+
+void attention(const AttentionArgs& args);
+
+}  // namespace rollserve

@@ -1,0 +1,29 @@
+// The kernels' threads. They spin between the ops of a step, and sleep when the steps stop.
+#pragma once
+
+#include <cstdint>
+
+namespace rollserve {
+
+// The caller's own thread counts as one.
+void set_num_threads(int count);
+int num_threads();
+
+void run_jobs(int64_t count, void (*call)(const void* context, int64_t job), const void* context);
+
+// Calls f(0) ... f(count - 1), each on whichever thread is free, and returns when all have.
+template <class F>
+void parallel_for(int64_t count, const F& f) {
+  run_jobs(count, [](const void* f, int64_t job) { (*static_cast<const F*>(f))(job); }, &f);
+}
+
+// Calls f(row) for rows of `width` floats, in jobs large enough to repay their hand-over.
+template <class F>
+void parallel_rows(int64_t rows, int64_t width, const F& f) {
+  const int64_t per_job = 1 + 8192 / (width + 1);
+  parallel_for((rows + per_job - 1) / per_job, [&](int64_t job) {
+    for (int64_t row = job * per_job; row < rows && row < (job + 1) * per_job; ++row) f(row);
+  });
+}
+
+}  // namespace rollserve

@@ -1,0 +1,130 @@
+"""The op set in plain torch, on any device: the tuned kernels' oracle, and their fallback."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rollserve.kernels.base import (
+    BLOCK_SIZE,
+    Activation,
+    Affine,
+    AttentionSpec,
+    Batch,
+    Rotary,
+    Span,
+)
+
+_ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+@dataclass
+class PlainOps:
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    name: str = "torch"
+
+    def weight_bytes(self, stored: torch.dtype) -> int:
+        return self.dtype.itemsize
+
+    def linear(
+        self, affine: Affine, activation: Activation | None = None, gate: Affine | None = None
+    ) -> "PlainLinear":
+        gate = gate and self._place(gate, self.dtype)
+        return PlainLinear(self._place(affine, self.dtype), activation, gate)
+
+    def norm(self, affine: Affine, eps: float, centre: bool) -> "PlainNorm":
+        return PlainNorm(self._place(affine, torch.float32), eps, centre)
+
+    def attention(self, spec: AttentionSpec) -> "PlainAttention":
+        return PlainAttention(spec, self.device, self.dtype)
+
+    def _place(self, affine: Affine, dtype: torch.dtype) -> Affine:
+        # A copy, because the tensor may be a view of a checkpoint file that someone overwrites.
+        weight, bias = affine
+        place = partial(Tensor.to, device=self.device, dtype=dtype, copy=True)
+        return Affine(place(weight), None if bias is None else place(bias))
+
+
+@dataclass(frozen=True)
+class PlainLinear:
+    affine: Affine
+    activation: Activation | None
+    gate: Affine | None
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        activate = _ACTIVATIONS[self.activation]
+        y = functional.linear(x, *self.affine)
+        y = activate(functional.linear(x, *self.gate)) * y if self.gate else activate(y)
+        return y if residual is None else y + residual
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return functional.embedding(ids, self.affine.weight)
+
+
+@dataclass(frozen=True)
+class PlainNorm:
+    affine: Affine
+    eps: float
+    centre: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = x.float()
+        if self.centre:
+            y = y - y.mean(-1, keepdim=True)
+        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + self.eps) * self.affine.weight
+        return (y if self.affine.bias is None else y + self.affine.bias).to(x.dtype)
+
+
+class PlainAttention:
+    def __init__(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> None:
+        self._spec = spec
+        block = (BLOCK_SIZE, 2, spec.num_kv_heads, spec.head_dim)  # 2: a key, then a value
+        self._cache = torch.empty((0, *block), device=device, dtype=dtype)
+        self.bytes_per_block = torch.Size(block).numel() * dtype.itemsize
+
+    def allocate(self, num_blocks: int) -> None:
+        self._cache = self._cache.new_empty((num_blocks, *self._cache.shape[1:]))
+
+    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+        spec = self._spec
+        heads = qkv.unflatten(1, (-1, spec.head_dim))
+        if spec.rotary:
+            _rotate(heads[:, : spec.num_heads + spec.num_kv_heads], batch.positions, spec.rotary)
+        slots = self._cache.flatten(0, 1)
+        slots[batch.slot_mapping] = heads[:, spec.num_heads :].unflatten(1, (2, -1))
+        queries = heads[:, : spec.num_heads].split([end - start for start, end, _ in batch.spans])
+        sequences = zip(queries, batch.spans, batch.block_tables, strict=True)
+        return torch.cat([self._attend(*sequence) for sequence in sequences])
+
+    def _attend(self, queries: Tensor, span: Span, block_table: Tensor) -> Tensor:
+        spec = self._spec
+        blocks = self._cache[block_table[: -(-span.end // BLOCK_SIZE)]]
+        keys, values = blocks.flatten(0, 1)[: span.end].unbind(1)  # [context, kv_heads, head_dim]
+        grouped = queries.unflatten(1, (spec.num_kv_heads, -1))
+        scores = torch.einsum("qhgd,khd->hgqk", grouped.float(), keys.float()) * spec.scale
+        if spec.softcap:
+            scores = torch.tanh(scores / spec.softcap) * spec.softcap
+        positions = torch.arange(span.end, device=queries.device)
+        distance = positions[span.start :, None] - positions
+        if spec.alibi_slopes is not None:
+            scores = scores - spec.alibi_slopes.view(spec.num_kv_heads, -1, 1, 1) * distance
+        hidden = (distance < 0) | (distance >= (spec.window or span.end))
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).to(values.dtype)
+        return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+
+
+def _rotate(heads: Tensor, positions: Tensor, rotary: Rotary) -> None:
+    cos, sin = rotary.cos_sin[positions, :, None].unbind(1)  # [tokens, 1, pairs]
+    turned = heads[..., : 2 * cos.shape[-1]]
+    u, v = (turned[..., ::2], turned[..., 1::2]) if rotary.interleaved else turned.chunk(2, -1)
+    u[:], v[:] = u * cos - v * sin, v * cos + u * sin
