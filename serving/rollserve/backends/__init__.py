@@ -1,0 +1,1 @@
+"""Ways to run a model. Each gives the engine a Runner."""

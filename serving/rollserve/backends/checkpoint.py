@@ -1,0 +1,102 @@
+"""A model folder's config and tensors, read without running any of its code."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from rollserve.errors import StartupError
+
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+class Entry(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None  # None unless it is a floating-point type of 16 bits or more
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = _read_json(folder / "config.json")
+
+    @cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        """Chat models list their end-of-turn tokens in the generation config alone."""
+        path = self.folder / "generation_config.json"
+        generation = _read_json(path) if path.exists() else {}
+        for config in (generation, self.config, self.config.get("text_config") or {}):
+            if (ids := config.get("eos_token_id")) is not None:
+                return frozenset(ids if isinstance(ids, list) else [ids])
+        return frozenset()
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        entries: dict[str, Entry] = {}
+        for file in self._files():
+            with _reading(file):
+                entries.update(_list_tensors(file))
+        return entries
+
+    def read(self, name: str) -> Tensor:
+        # The file is mapped afresh for each tensor, so pages already copied leave our memory.
+        file = self.entries[name].file
+        with _reading(file):
+            if file.suffix != ".safetensors":
+                return _unpickle(file)[name]
+            with safe_open(file, framework="pt") as tensors:
+                tensor: Tensor = tensors.get_tensor(name)
+                return tensor
+
+    def _files(self) -> list[Path]:
+        for name in _WEIGHT_FILES:
+            if (self.folder / name).exists():
+                return [self.folder / name]
+            if (index := self.folder / f"{name}.index.json").exists():
+                shards = set(_read_json(index).get("weight_map", {}).values())
+                return [self.folder / shard for shard in sorted(shards)]
+        raise StartupError(
+            f"There are no weights in {self.folder}: "
+            f"expected {' or '.join(_WEIGHT_FILES)}, or an index of their shards."
+        )
+
+
+def _list_tensors(file: Path) -> Iterator[tuple[str, Entry]]:
+    if file.suffix != ".safetensors":
+        for name, tensor in _unpickle(file).items():
+            dtype = tensor.dtype if tensor.dtype in _DTYPES.values() else None
+            yield name, Entry(file, tuple(tensor.shape), dtype)
+        return
+    with safe_open(file, framework="pt") as tensors:
+        for name in tensors.keys():  # noqa: SIM118 (it is no dict)
+            header = tensors.get_slice(name)
+            yield name, Entry(file, tuple(header.get_shape()), _DTYPES.get(header.get_dtype()))
+
+
+def _unpickle(file: Path) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = torch.load(file, "cpu", weights_only=True, mmap=True)
+    return tensors
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        return dict(json.loads(path.read_bytes()))
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        remedy = "If it is cut short, or is a Git LFS pointer, download it again."
+        raise StartupError(f"Cannot read {file}: {error}. {remedy}") from None

@@ -1,0 +1,37 @@
+"""Runs the engine's step plans on the decoder."""
+
+from itertools import accumulate
+
+import torch
+
+from rollserve.backends.native.decoder import Decoder
+from rollserve.engine.runner import Logits, StepPlan
+from rollserve.kernels.base import BLOCK_SIZE, Batch, Span
+
+
+class NativeRunner:
+    block_size = BLOCK_SIZE
+    shares_blocks = True
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self.bytes_per_block = sum(layer.attention.bytes_per_block for layer in decoder.layers)
+        self.num_blocks = 0
+
+    def allocate(self, num_blocks: int) -> None:
+        for layer in self._decoder.layers:
+            layer.attention.allocate(num_blocks)
+        self.num_blocks = num_blocks
+
+    @torch.no_grad()
+    def run(self, plan: StepPlan) -> Logits:
+        device = self._decoder.device
+        token_ids = [token_id for chunk in plan for token_id in chunk.token_ids]
+        ends = accumulate(len(chunk.token_ids) for chunk in plan)
+        rows = [end - 1 for end, chunk in zip(ends, plan, strict=True) if chunk.samples]
+        logits = self._decoder(
+            torch.tensor(token_ids, dtype=torch.int32, device=device),
+            Batch.of([Span(chunk.start, chunk.end, chunk.block_table) for chunk in plan], device),
+            torch.tensor(rows, dtype=torch.int32, device=device),
+        )
+        return logits.float().cpu().numpy()

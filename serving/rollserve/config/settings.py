@@ -1,0 +1,136 @@
+"""The settings that rollserve honours. A field's description says which values it allows."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+
+from rollserve.errors import StartupError
+
+# LMI writes these without `option.`. Either way is accepted for any key, as it is there.
+UNPREFIXED = frozenset(
+    [
+        "engine",
+        "job_queue_size",
+        "batch_size",
+        "max_dynamic_batch_size",
+        "max_batch_delay",
+        "minWorkers",
+        "maxWorkers",
+        "load_on_devices",
+    ]
+)
+
+ALIASES = {
+    "data_type": "dtype",
+    "entrypoint": "entryPoint",
+    "max_num_batched_tokens": "max_rolling_batch_prefill_tokens",
+    "max_num_seqs": "max_rolling_batch_size",
+    "min_workers": "minWorkers",
+    "max_workers": "maxWorkers",
+    "quantization": "quantize",
+}
+
+_DTYPES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+_lower = BeforeValidator(str.lower)
+_Count = Field(ge=1, lt=2**31, description="a whole number, 1 or more")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    engine: str = "Python"
+    entry_point: Annotated[str | None, Field(alias="entryPoint")] = None
+    handler: str = "handle"
+    job_queue_size: Annotated[int, _Count] = 1000
+    model_loading_timeout: Annotated[int, _Count] = 1800
+
+    model_id: str | None = None
+    revision: str | None = None
+    served_model_name: str | None = None
+    trust_remote_code: bool = False
+    dtype: Annotated[
+        Literal["auto", "fp32", "fp16", "bf16"],
+        BeforeValidator(lambda name: _DTYPES.get(name.lower(), name.lower())),
+    ] = "auto"
+
+    rolling_batch: Annotated[
+        Literal[
+            "auto", "native", "lmi-dist", "trtllm", "scheduler", "deepspeed", "vllm", "disable"
+        ],
+        _lower,
+    ] = "auto"
+    max_rolling_batch_size: Annotated[int, _Count] = 32
+    max_rolling_batch_prefill_tokens: Annotated[int, _Count] = 512
+    max_model_len: Annotated[
+        int | None, Field(ge=2, lt=2**31, description="a whole number, 2 or more")
+    ] = None
+    kv_cache_memory_bytes: Annotated[
+        ByteSize | None, Field(gt=0, description="a size, such as 500MB or 4GiB")
+    ] = None
+    enable_prefix_caching: bool = True
+    disable_custom_kernels: bool = False
+    output_formatter: Annotated[Literal["json", "jsonlines", "sse", "none"], _lower] = "none"
+
+    @classmethod
+    def parse(cls, properties: Mapping[str, Any], sources: Mapping[str, str] = {}) -> "Settings":
+        """From properties named as a handler sees them. `sources` says where each was set."""
+        given = {
+            key: str(value)
+            for key, value in properties.items()
+            if key in KEYS and value not in (None, "")
+        }
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            problems = [
+                f"{full_name(key)}={given[key]!r}"
+                + (f" ({sources[key]})" if key in sources else "")
+                + f" is not allowed: use {_allowed(key)}."
+                for key in dict.fromkeys(str(detail["loc"][0]) for detail in error.errors())
+            ]
+            raise StartupError("\n".join(problems)) from None
+
+
+KEYS = {field.alias or name: field for name, field in Settings.model_fields.items()}
+
+# Keys of LMI's that change nothing here, each with the values that describe what we do anyway.
+_ANY: tuple[str, ...] = ()
+NOT_HONOURED: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("batch_size", "max_dynamic_batch_size", "minWorkers", "maxWorkers"), ("1",)),
+    **dict.fromkeys(("tensor_parallel_degree", "pipeline_parallel_degree"), ("1",)),
+    **dict.fromkeys(("tgi_compat", "bedrock_compat", "enable_streaming"), ("false",)),
+    **dict.fromkeys(("enable_lora", "load_in_8bit", "load_in_4bit"), ("false",)),
+    **dict.fromkeys(("mpi_mode", "async_mode", "enable_auto_tool_choice"), ("false",)),
+    **dict.fromkeys(("quantize", "max_loras", "max_batch_delay", "load_on_devices"), _ANY),
+    **dict.fromkeys(("chat_template", "tool_call_parser", "reasoning_parser", "s3url"), _ANY),
+    **dict.fromkeys(("predict_timeout", "env", "gpu_memory_utilization"), _ANY),
+    "task": ("text-generation",),
+    "decoding_strategy": ("greedy",),
+}
+
+# Hints that tune LMI's backends, and that ours have no need of.
+HINTS = frozenset(
+    [
+        "paged_attention",
+        "device_map",
+        "low_cpu_mem_usage",
+        "disable_flash_attn",
+        "parallel_loading",
+        "max_tokens",
+        "enforce_eager",
+    ]
+)
+
+KNOWN = frozenset([*KEYS, *NOT_HONOURED, *HINTS])
+
+
+def full_name(key: str) -> str:
+    return key if key in UNPREFIXED else f"option.{key}"
+
+
+def _allowed(key: str) -> str:
+    field = KEYS[key]
+    if get_origin(field.annotation) is Literal:
+        return "one of " + ", ".join(get_args(field.annotation))
+    return "true or false" if field.annotation is bool else field.description or "text"

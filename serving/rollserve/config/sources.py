@@ -1,0 +1,145 @@
+"""Gathers a model's properties from its file and the environment, with LMI's precedence."""
+
+import difflib
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollserve.config.properties import read_properties, tidy
+from rollserve.config.settings import (
+    ALIASES,
+    HINTS,
+    KEYS,
+    KNOWN,
+    NOT_HONOURED,
+    UNPREFIXED,
+    Settings,
+    full_name,
+)
+
+logger = logging.getLogger(__name__)
+
+PROPERTIES_FILE = "serving.properties"
+
+_ABOVE_THE_FILE = {
+    "SAGEMAKER_STARTUP_TIMEOUT": "model_loading_timeout",
+    "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS": "predict_timeout",
+    "SAGEMAKER_NUM_MODEL_WORKERS": "maxWorkers",
+}
+_LAST_RESORTS = {
+    "HF_MODEL_ID": "model_id",
+    "HF_REVISION": "revision",
+    "HF_MODEL_REVISION": "revision",
+    "HF_TASK": "task",
+    "HF_MODEL_QUANTIZE": "quantize",
+    "HF_MODEL_TRUST_REMOTE_CODE": "trust_remote_code",
+    "HF_TRUST_REMOTE_CODE": "trust_remote_code",
+    "DJL_ENTRY_POINT": "entryPoint",
+    "TENSOR_PARALLEL_DEGREE": "tensor_parallel_degree",
+    "SM_NUM_GPUS": "tensor_parallel_degree",
+    "MODEL_LOADING_TIMEOUT": "model_loading_timeout",
+    "PREDICT_TIMEOUT": "predict_timeout",
+    "MAX_CONCURRENT_REQUESTS": "job_queue_size",
+    "MAX_BATCH_SIZE": "max_rolling_batch_size",
+    "MAX_BATCH_PREFILL_TOKENS": "max_rolling_batch_prefill_tokens",
+    "CUDA_MEMORY_FRACTION": "gpu_memory_utilization",
+}
+_SECRET = re.compile(r"token(?!s|izer)|secret|password|credential|key$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Property:
+    value: str
+    source: str
+    written: str  # the key as the user wrote it
+
+
+@dataclass(frozen=True)
+class Configuration:
+    properties: dict[str, Property]  # by the name that a handler sees: without `option.`
+
+    @classmethod
+    def gather(
+        cls, model_dir: Path | None, environ: Mapping[str, str], flags: Mapping[str, str] = {}
+    ) -> "Configuration":
+        properties: dict[str, Property] = {}
+        for written, value, source in _candidates(model_dir, environ, flags):
+            spelling = written.removeprefix("option.")
+            key = ALIASES.get(spelling, spelling)
+            if key in KNOWN and not (value := tidy(value)):
+                continue
+            for name in (key, spelling):  # a user's handler looks for the spelling that they used
+                properties.setdefault(name, Property(value, source, written))
+        return cls(properties)
+
+    def values(self) -> dict[str, str]:
+        return {key: entry.value for key, entry in self.properties.items()}
+
+    def settings(self) -> Settings:
+        sources = {key: f"from {entry.source}" for key, entry in self.properties.items()}
+        return Settings.parse(self.values(), sources)
+
+    def warnings(self) -> list[str]:
+        """One for each key that will not do what its author may think."""
+        found = []
+        for key, entry in self.properties.items():
+            where = f"{entry.written} (from {entry.source})"
+            if key in NOT_HONOURED and entry.value.lower() not in NOT_HONOURED[key]:
+                found.append(f"{where} is not supported, and has no effect on rollserve.")
+            elif key == "engine" and entry.value.lower() != "python":
+                found.append(f"{where} is {entry.value}; the handler runs in one Python process.")
+            elif key not in KNOWN and key not in ALIASES:
+                found.append(
+                    f"{where} is not a rollserve setting, so only your own handler will see it. "
+                    f"The nearest is {_nearest(key)}."
+                )
+        return found
+
+    def log(self) -> None:
+        for key, entry in self.properties.items():
+            if key not in ALIASES:
+                value = "(hidden)" if key == "env" or _SECRET.search(key) else entry.value
+                name = full_name(key) if key in KNOWN else entry.written
+                note = "; a hint that rollserve does not need" if key in HINTS else ""
+                logger.info("%s = %s (from %s%s)", name, value, entry.source, note)
+        defaults = (
+            f"{key}={field.default}"
+            for key, field in KEYS.items()
+            if key not in self.properties and field.default is not None
+        )
+        logger.info("Defaults: %s", ", ".join(defaults))
+        for warning in self.warnings():
+            logger.warning("%s", warning)
+
+
+def _candidates(
+    model_dir: Path | None, environ: Mapping[str, str], flags: Mapping[str, str]
+) -> Iterator[tuple[str, str, str]]:
+    """Each key, value and source, highest precedence first."""
+
+    def named(variables: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+        return ((full_name(k), environ[v], v) for v, k in variables.items() if environ.get(v))
+
+    def prefixed(prefix: str) -> dict[str, str]:
+        suffixes = {v: v.removeprefix(prefix) for v in sorted(environ) if v.startswith(prefix)}
+        return {v: key.lower() if key.isupper() else key for v, key in suffixes.items()}
+
+    yield from ((full_name(key), value, "the command line") for key, value in flags.items())
+    yield from named(_ABOVE_THE_FILE)
+    if model_dir and (path := model_dir / PROPERTIES_FILE).exists():
+        entries = sorted(read_properties(path).items(), key=lambda e: "option." not in e[0])
+        yield from ((key, value, PROPERTIES_FILE) for key, value in entries)
+    yield from named(prefixed("OPTION_"))
+    yield from named(
+        {v: k for v, k in prefixed("SERVING_").items() if ALIASES.get(k, k) in UNPREFIXED}
+    )
+    yield from named(_LAST_RESORTS)
+
+
+def _nearest(key: str) -> str:
+    by_lower_case = {known.lower(): known for known in KNOWN}
+    stem = key.lower().rpartition(".")[2] or key
+    (match,) = difflib.get_close_matches(stem, by_lower_case, n=1, cutoff=0)
+    return full_name(by_lower_case[match])

@@ -1,0 +1,68 @@
+"""Shares memory out between the weights and the KV cache."""
+
+import logging
+
+import torch
+
+from rollserve.config.settings import Settings
+from rollserve.errors import StartupError
+from rollserve.resources import available_memory, format_bytes
+
+logger = logging.getLogger(__name__)
+
+# Of what is free once the weights are in. Host memory also has the front and users' code to feed.
+_CACHE_SHARE = {"cpu": 0.5, "cuda": 0.8}
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+
+
+def require_memory(weight_bytes: int, device: torch.device) -> None:
+    if weight_bytes > (free := free_memory(device)):
+        raise StartupError(
+            f"The weights need {format_bytes(weight_bytes)} on {device}, and {format_bytes(free)} "
+            "is free. Give the server more memory, or narrow fp32 weights with option.dtype=bf16."
+        )
+
+
+def context_length(settings: Settings, max_positions: int) -> int:
+    if settings.max_model_len and settings.max_model_len > max_positions:
+        raise StartupError(
+            f"option.max_model_len={settings.max_model_len} is more than the model's "
+            f"{max_positions} positions. Lower it, or leave it out."
+        )
+    return settings.max_model_len or max_positions
+
+
+def size_cache(
+    settings: Settings,
+    max_model_len: int,
+    block_size: int,
+    bytes_per_block: int,
+    device: torch.device,
+) -> tuple[int, int]:
+    """The number of blocks, and the longest sequence that they let us promise."""
+    wanted, free = settings.kv_cache_memory_bytes, free_memory(device)
+    if wanted and wanted > free:
+        raise StartupError(
+            f"option.kv_cache_memory_bytes is {format_bytes(wanted)}, and {format_bytes(free)} is "
+            "free after the weights. Lower it, or leave it out."
+        )
+    # More than a full batch of full contexts could only ever hold old prefixes.
+    useful = settings.max_rolling_batch_size * -(-max_model_len // block_size) * bytes_per_block
+    num_blocks = (wanted or min(int(free * _CACHE_SHARE[device.type]), useful)) // bytes_per_block
+    capacity = num_blocks * block_size
+    summary = (
+        f"The KV cache holds {capacity} tokens in {format_bytes(num_blocks * bytes_per_block)}"
+    )
+    if capacity >= max_model_len:
+        logger.info("%s", summary)
+    elif settings.max_model_len or not capacity:
+        raise StartupError(
+            f"{summary}, less than one sequence of {max_model_len}. Lower option.max_model_len, "
+            "raise option.kv_cache_memory_bytes, or give the server more memory."
+        )
+    else:
+        logger.warning("%s, so max_model_len is cut to that from %d", summary, max_model_len)
+    return num_blocks, min(capacity, max_model_len)

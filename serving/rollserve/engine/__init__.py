@@ -1,0 +1,1 @@
+"""Rolling batch: scheduling, sampling and stopping. It knows no protocol and no model."""

@@ -1,0 +1,77 @@
+"""Who holds which block of the KV cache, and which idle blocks still hold a reusable prefix."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+def block_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
+    """Names a full block by its tokens and all before them.
+
+    A collision would hand one user another's keys, so the hash is a cryptographic one.
+    """
+    return hashlib.sha256(parent + array("q", token_ids).tobytes()).digest()
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int) -> None:
+        self._holders: Counter[int] = Counter()
+        # Idle blocks are either blank, or remembered and waiting in order of eviction. The blank
+        # one freed last is used first, which keeps the memory that we touch small.
+        self._blank = list(reversed(range(num_blocks)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def longest_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        blocks = []
+        for digest in hashes:
+            if digest not in self._block_of:
+                break
+            blocks.append(self._block_of[digest])
+        return blocks
+
+    def take(self, num_new: int, shared: Sequence[int] = ()) -> list[int] | None:
+        """Hold the `shared` blocks and `num_new` more; or, if there are too few, nothing."""
+        if num_new + sum(block in self._evictable for block in shared) > self.num_free:
+            return None
+        for block in shared:
+            self._evictable.pop(block, None)
+        blocks = [*shared, *(self._pop_free() for _ in range(num_new))]
+        self._holders.update(blocks)
+        return blocks
+
+    def release(self, block_table: Sequence[int]) -> None:
+        # Last block first: a prefix is of no use without its beginning.
+        for block in reversed(block_table):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if block in self._hash_of:
+                self._evictable[block] = None
+            else:
+                self._blank.append(block)
+
+    def remember(self, block: int, digest: bytes) -> None:
+        if digest not in self._block_of:
+            self._block_of[digest] = block
+            self._hash_of[block] = digest
+
+    def forget_all(self) -> None:
+        self._blank.extend(self._evictable)
+        self._evictable.clear()
+        self._block_of.clear()
+        self._hash_of.clear()
+
+    def _pop_free(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        block, _ = self._evictable.popitem(last=False)
+        del self._block_of[self._hash_of.pop(block)]
+        return block

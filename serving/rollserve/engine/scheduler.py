@@ -1,0 +1,134 @@
+"""Which tokens to compute in the next step. It handles integers, never tensors.
+
+There are no prefill and decode phases. A sequence knows some tokens and has computed fewer, and
+each step spends a budget on closing those gaps, oldest sequence first.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rollserve.engine.block_pool import BlockPool, block_hash
+from rollserve.engine.runner import Chunk
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    num_blocks: int
+    block_size: int
+    max_batch_size: int
+    token_budget: int
+    prefix_caching: bool = True
+
+
+@dataclass
+class _Sequence:
+    id: str
+    token_ids: list[int]
+    num_computed: int = 0
+    block_table: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
+
+
+class Scheduler:
+    """First come, first served. The oldest sequence is never preempted, so none can starve.
+
+    A sequence is admitted only with budget that those before it left over. So at most the newest is
+    in mid-prompt, and every running sequence is in every plan.
+    """
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        self.pool = BlockPool(config.num_blocks)
+        self._waiting: OrderedDict[str, _Sequence] = OrderedDict()
+        self._running: dict[str, _Sequence] = {}
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._running)
+
+    def add(self, sequence_id: str, prompt: Iterable[int]) -> None:
+        """The caller sees to it that the sequence, at its longest, fits the cache alone."""
+        self._waiting[sequence_id] = _Sequence(sequence_id, list(prompt))
+
+    def append(self, sequence_id: str, token_id: int) -> None:
+        self._running[sequence_id].token_ids.append(token_id)
+
+    def remove(self, sequence_id: str) -> None:
+        self._waiting.pop(sequence_id, None)
+        if sequence := self._running.pop(sequence_id, None):
+            self.pool.release(sequence.block_table)
+
+    def schedule(self) -> list[Chunk]:
+        """Plan a step, and count its tokens as computed. If it then fails, call `rewind`."""
+        plan: list[Chunk] = []
+        budget = self.config.token_budget
+        for sequence in list(self._running.values()):
+            if not self._grow(sequence):
+                break
+            plan.append(self._advance(sequence, budget))
+            budget -= len(plan[-1].token_ids)
+        while budget and (admitted := self._admit()):
+            plan.append(self._advance(admitted, budget))
+            budget -= len(plan[-1].token_ids)
+        return plan
+
+    def rewind(self) -> None:
+        """Trust nothing in the cache: every sequence computes its tokens again."""
+        while self._running:
+            self._preempt_newest()
+        self.pool.forget_all()
+
+    def _grow(self, sequence: _Sequence) -> bool:
+        """Find room for the token sampled last. False if the sequence itself had to give way."""
+        while sequence.id in self._running:
+            blocks = self.pool.take(self._blocks_needed(sequence) - len(sequence.block_table))
+            if blocks is not None:
+                sequence.block_table += blocks
+                return True
+            self._preempt_newest()
+        return False
+
+    def _preempt_newest(self) -> None:
+        _, sequence = self._running.popitem()
+        self.pool.release(sequence.block_table)
+        self._waiting[sequence.id] = sequence
+        self._waiting.move_to_end(sequence.id, last=False)
+
+    def _admit(self) -> _Sequence | None:
+        if not self._waiting or len(self._running) >= self.config.max_batch_size:
+            return None
+        sequence = next(iter(self._waiting.values()))
+        # The last token is always computed, because its logits are not in the cache.
+        num_reusable = self._hash_blocks(sequence, len(sequence.token_ids) - 1)
+        hits = self.pool.longest_prefix(sequence.block_hashes[:num_reusable])
+        # Room for the whole prompt at once: a prefill that ran out half-way would be wasted.
+        blocks = self.pool.take(self._blocks_needed(sequence) - len(hits), hits)
+        if blocks is None:
+            return None
+        sequence.block_table = blocks
+        sequence.num_computed = len(hits) * self.config.block_size
+        self._running[sequence.id] = self._waiting.pop(sequence.id)
+        return sequence
+
+    def _advance(self, sequence: _Sequence, budget: int) -> Chunk:
+        start = sequence.num_computed
+        end = sequence.num_computed = min(len(sequence.token_ids), start + budget)
+        # Blocks are offered before they are filled, so that requests which arrive together compute
+        # their common prefix once. A layer caches every chunk's keys before any chunk attends.
+        for index in range(start // self.config.block_size, self._hash_blocks(sequence, end)):
+            self.pool.remember(sequence.block_table[index], sequence.block_hashes[index])
+        samples = end == len(sequence.token_ids)
+        table = tuple(sequence.block_table)
+        return Chunk(sequence.id, sequence.token_ids[start:end], start, table, samples)
+
+    def _hash_blocks(self, sequence: _Sequence, num_tokens: int) -> int:
+        """Hash the full blocks among the first tokens, and say how many can be shared."""
+        size, hashes = self.config.block_size, sequence.block_hashes
+        num_full = num_tokens // size if self.config.prefix_caching else 0
+        for index in range(len(hashes), num_full):
+            token_ids = sequence.token_ids[index * size : (index + 1) * size]
+            hashes.append(block_hash(hashes[-1] if hashes else b"", token_ids))
+        return num_full
+
+    def _blocks_needed(self, sequence: _Sequence) -> int:
+        return -(-len(sequence.token_ids) // self.config.block_size)

@@ -1,0 +1,48 @@
+"""A Hugging Face tokenizer, as the server uses it from several threads at once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_CHARS_PER_TOKEN = 8  # a first guess, above that of nearly all text
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained
+        added = getattr(pretrained, "added_tokens_decoder", {})
+        marked = (token_id for token_id, token in added.items() if token.special)
+        self.special_ids = frozenset([*pretrained.all_special_ids, *marked])
+        # How many tokens, such as BOS, it puts before any text. Asking it to truncate instead would
+        # change its state under the other threads.
+        bare, framed = self._encode("a", add_special_tokens=False), self._encode("a")
+        starts = (i for i in range(len(framed)) if framed[i : i + len(bare)] == bare)
+        self._num_leading = next(starts, 0)
+
+    def encode(self, text: str, limit: int) -> list[int] | None:
+        """The text's tokens, or None if it was plain from its beginning that they pass `limit`.
+
+        The work is in proportion to the limit, so a huge prompt holds nobody up.
+        """
+        size = 2 * (limit + 16) * _CHARS_PER_TOKEN
+        while size < len(text):
+            if len(self._encode(text[:size])) > 2 * (limit + 16):
+                return None
+            size *= 2
+        return self._encode(text)
+
+    def encode_tail(self, text: str, count: int) -> list[int]:
+        """At most `count` tokens: the leading special ones, then the end of the text."""
+        size = 2 * (count + 16) * _CHARS_PER_TOKEN
+        while len(ids := self._encode(text[-size:])) <= 2 * (count + 16) and size < len(text):
+            size *= 2
+        if len(ids) <= count:
+            return ids
+        leading = min(self._num_leading, count - 1)
+        return ids[:leading] + ids[leading - count :]
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        # The clean-up rewrites earlier text (" ," to ","), which a stream cannot take back.
+        return str(self.pretrained.decode(list(token_ids), clean_up_tokenization_spaces=False))
+
+    def _encode(self, text: str, **options: bool) -> list[int]:
+        return list(self.pretrained.encode(text, verbose=False, **options))

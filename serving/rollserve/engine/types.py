@@ -1,0 +1,70 @@
+"""What goes into an engine and what comes out: plain messages, which could cross a process."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+from uuid import uuid4
+
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = field(default_factory=lambda: secrets.randbits(64))
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_new_tokens: int
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    min_new_tokens: int = 0
+    eos_token_ids: frozenset[int] = frozenset()
+    stop_token_ids: frozenset[int] = frozenset()
+    stop_strings: Sequence[str] = ()
+    include_stop: bool = False  # keep the text of the stop string or stop token
+    logprobs: bool = False
+    id: str = field(default_factory=lambda: uuid4().hex)
+
+
+@dataclass(frozen=True)
+class TokenEvent:
+    """One generated token. The texts of a request's events join up to exactly its reply."""
+
+    request_id: str
+    token_id: int
+    text: str
+    logprob: float | None = None  # under the model's own distribution, before any adjustment
+    special: bool = False
+    finish_reason: FinishReason | None = None  # set on a request's last event
+
+
+@dataclass(frozen=True)
+class ErrorEvent:
+    """The last event of a request that failed."""
+
+    request_id: str
+    message: str
+
+
+Event = TokenEvent | ErrorEvent
+
+
+class Engine(Protocol):
+    def add(self, request: Request) -> None: ...
+
+    def cancel(self, request_id: str) -> None:
+        """Stop work on a request, if it is still there."""
+
+    def events(self) -> list[Event] | None:
+        """Wait for the next step's events. None once the engine is closed."""
+
+    def close(self) -> None: ...
