@@ -1,0 +1,3 @@
+from rollserve.messages import Input
+
+__all__ = ["Input"]

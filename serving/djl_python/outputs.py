@@ -1,0 +1,3 @@
+from rollserve.messages import Output
+
+__all__ = ["Output"]

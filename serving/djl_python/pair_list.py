@@ -1,0 +1,3 @@
+from rollserve.messages import PairList
+
+__all__ = ["PairList"]

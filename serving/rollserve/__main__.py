@@ -1,0 +1,3 @@
+from rollserve.cli import app
+
+app(prog_name="rollserve")

@@ -1,0 +1,67 @@
+"""The four workloads, and English prose to fill them."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal, NamedTuple
+
+# Words so common that tokenizers have one token for each, so lengths need no tokenizer.
+_PEOPLE = "teacher doctor farmer student child writer driver captain friend mother king artist"
+_DEEDS = "found made took saw left kept bought sold opened moved carried wanted"
+_KINDS = "old new small large quiet bright heavy simple strange green cold famous"
+_THINGS = "book table letter door boat picture machine box map window key chair"
+_PLACES = "river city house school market garden station church forest bridge road sea"
+_SENTENCE = (
+    *("The", _KINDS, _PEOPLE, _DEEDS, "the", _KINDS, _THINGS, "near by behind beside", "the"),
+    *(_PLACES, ",", "and but so because while", "the", _PEOPLE, _DEEDS, "the", _THINGS, "."),
+)
+
+
+class Job(NamedTuple):
+    prompt: str
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    clients: int
+    requests: int
+    prompt_tokens: tuple[int, int]  # uniform, both ends included
+    output_tokens: tuple[int, int]
+    shared_tokens: int = 0  # a prefix before every prompt, which the server has not seen
+    counts: Literal["output", "prompt"] = "output"
+
+    def jobs(self) -> list[Job]:
+        """The same lengths every time, so that runs compare; new words, so that no cache helps."""
+        lengths, words = random.Random(self.name), random.Random()
+        shared = _prose(words, self.shared_tokens)
+        return [
+            Job(
+                (shared + _prose(words, lengths.randint(*self.prompt_tokens))).lstrip(),
+                lengths.randint(*self.output_tokens),
+            )
+            for _ in range(self.requests)
+        ]
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("single", 1, 3, (32, 32), (128, 128)),
+        Workload("crowd", 16, 32, (32, 128), (32, 96)),
+        Workload("prefill", 1, 2, (1024, 1024), (1, 1), counts="prompt"),
+        Workload("prefix", 8, 16, (16, 48), (32, 32), shared_tokens=512),
+    )
+}
+
+
+def _prose(rng: random.Random, num_tokens: int) -> str:
+    def tokens() -> Iterator[str]:
+        while True:
+            for choices in _SENTENCE:
+                word = rng.choice(choices.split())
+                yield f" {word}" if word.isalpha() else word
+
+    return "".join(islice(tokens(), num_tokens))

@@ -1,0 +1,83 @@
+"""A body that is still being generated, and how a handler waits for one without blocking others.
+
+Calls to a handler never overlap, because users keep their state in globals. The one exception is a
+call that is waiting for the engine: it gives up the handler lock, and takes it back to go on.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from rollserve.errors import CancelledError
+
+
+class EarlyFailureError(Exception):
+    """A deferred body failed before its first byte, so the status can still say so."""
+
+    def __init__(self, code: int, body: bytes) -> None:
+        super().__init__(body.decode())
+        self.code = code
+        self.body = body
+
+
+class Turn:
+    """One call's hold on the handler lock, and its means of being cancelled."""
+
+    def __init__(self, handler_lock: threading.Lock) -> None:
+        self._handler_lock = handler_lock
+        self._interrupt: Callable[[], None] | None = None
+        self.held = False
+        self.cancelled = False
+
+    def take(self) -> None:
+        self._handler_lock.acquire()
+        self.held = True
+
+    def give_up(self) -> None:
+        if self.held:
+            self.held = False
+            self._handler_lock.release()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if interrupt := self._interrupt:
+            interrupt()
+
+    @contextmanager
+    def waiting(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        was_held = self.held
+        self._interrupt = interrupt
+        self.give_up()
+        try:
+            if self.cancelled:
+                interrupt()
+                raise CancelledError
+            yield
+        finally:
+            self._interrupt = None
+            if was_held:
+                self.take()
+
+
+current_turn: ContextVar[Turn | None] = ContextVar("current_turn", default=None)
+
+
+class DeferredBody:
+    """The chunks of a reply, as they come. When nobody holds it, its request is cancelled."""
+
+    def __init__(self, chunks: Iterator[bytes], cancel: Callable[[], None]) -> None:
+        self._chunks = chunks
+        self._cancel = cancel
+
+    def __iter__(self) -> "DeferredBody":
+        return self
+
+    def __next__(self) -> bytes:
+        if (turn := current_turn.get()) is None:  # a thread of the user's own, or no server at all
+            return next(self._chunks)
+        with turn.waiting(self._cancel):
+            return next(self._chunks)
+
+    def __del__(self) -> None:
+        self._cancel()

@@ -1,0 +1,1 @@
+"""Wire formats. Each is a parser to the one request type, and a writer from the one event type."""

@@ -1,0 +1,158 @@
+"""One HTTP request's trip to the worker and back, abandoned as soon as its client is."""
+
+import asyncio
+import json
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from uuid import uuid4
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from rollserve import framing, wire
+from rollserve.messages.input import ROUTE
+from rollserve.server.supervisor import Supervisor, UnavailableError
+from rollserve.server.worker_process import Messages, WorkerDiedError
+
+MAX_BODY_BYTES = 64 << 20  # as in LMI
+
+_CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f]")
+_OUR_HEADERS = frozenset({"content-length", "transfer-encoding", "connection", "x-request-id"})
+
+
+@dataclass
+class Reply:
+    code: int
+    headers: dict[str, str]
+    data: bytes  # the whole body, or a stream's first chunk
+    rest: AsyncIterator[bytes] | None = None
+
+    @classmethod
+    def error(cls, code: int, kind: str, message: str) -> "Reply":
+        """A failure of the front's own, in the shape of DJL's."""
+        body = json.dumps({"code": code, "type": kind, "message": message}, indent=2) + "\n"
+        retry = {"Retry-After": "1"} if code == 503 else {}
+        return cls(code, {"Content-Type": framing.JSON, **retry}, body.encode())
+
+    def header(self, name: str) -> str | None:
+        return next((v for k, v in self.headers.items() if k.lower() == name.lower()), None)
+
+    def as_response(self) -> Response:
+        return Response(self.data, self.code, self.headers)
+
+
+Adapter = Callable[[Reply], Awaitable[Reply]]
+
+
+class Invocation(Response):
+    """`adapt` puts a gateway, such as SageMaker's runtime, between the reply and the client."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        route: str,
+        headers: Mapping[str, str],
+        adapt: Adapter | None = None,
+    ) -> None:
+        super().__init__()
+        self._supervisor = supervisor
+        self._id = str(uuid4())
+        self._properties = {**_as_properties(headers), "requestId": self._id, ROUTE: route}
+        self._adapt = adapt
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            body = await _read_body(request)
+        except ClientDisconnect:
+            return
+        if body is None:
+            limit = f"The body is over the limit of {MAX_BODY_BYTES} bytes."
+            await self._send(Reply.error(413, "BadRequestException", limit), send)
+            return
+        query = [(key, value.encode()) for key, value in request.query_params.multi_items()]
+        call = wire.Call(self._id, self._properties, [*query, ("data", body)])
+
+        # With the body read, the only thing left to receive is the client's departure.
+        answer, departure = (
+            asyncio.create_task(self._answer(call, send)),
+            asyncio.ensure_future(receive()),
+        )
+        try:
+            await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answer.cancel()
+            departure.cancel()
+        if answer.done() and not answer.cancelled():
+            answer.result()
+
+    async def _answer(self, call: wire.Call, send: Send) -> None:
+        async with aclosing(self._supervisor.call(call)) as messages:
+            await self._send(await _first_reply(messages), send)
+
+    async def _send(self, reply: Reply, send: Send) -> None:
+        if self._adapt:
+            reply = await self._adapt(reply)
+        headers = [*_sendable(reply.headers.items()), (b"x-request-id", self._id.encode())]
+        if reply.code in (204, 304):  # which HTTP forbids a body
+            reply = Reply(reply.code, {}, b"")
+        elif reply.rest is None:
+            headers.append((b"content-length", b"%d" % len(reply.data)))
+        await send({"type": "http.response.start", "status": reply.code, "headers": headers})
+
+        async def write(data: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+
+        if reply.rest is None:
+            await write(reply.data, more=False)
+            return
+        await write(reply.data)
+        last = b""
+        try:
+            async for chunk in reply.rest:
+                await write(chunk)
+        except WorkerDiedError as error:
+            last = framing.stream_error(str(error), 500, reply.headers)
+        await write(last, more=False)
+
+
+async def _first_reply(messages: Messages) -> Reply:
+    try:
+        head = await anext(messages)
+    except UnavailableError as error:
+        return Reply.error(503, "WlmCapacityException", str(error))
+    except WorkerDiedError as error:
+        return Reply.error(500, "EngineException", str(error))
+    assert isinstance(head, wire.Head)
+    rest = (part.data async for part in messages if part.data) if head.more else None
+    return Reply(head.code, head.headers, head.data, rest)
+
+
+async def _read_body(request: Request) -> bytes | None:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            return None
+    return bytes(body)
+
+
+def _as_properties(headers: Mapping[str, str]) -> dict[str, str]:
+    """Headers in their usual capitals, which the HTTP server drops and handlers look them up by."""
+    properties = {k.title().replace("Sagemaker", "SageMaker"): v for k, v in headers.items()}
+    pairs = (item.partition("=") for item in properties.get(_CUSTOM_ATTRIBUTES, "").split(";"))
+    return {key.strip(): value.strip() for key, equals, value in pairs if equals} | properties
+
+
+def _sendable(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+    """A handler may have put a user's text in a header, where a line break would forge others."""
+    return [
+        (name.encode(), _CONTROL_CHARACTERS.sub(" ", value).strip().encode())
+        for name, value in headers
+        if _HEADER_NAME.fullmatch(name) and name.lower() not in _OUR_HEADERS
+    ]

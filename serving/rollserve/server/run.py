@@ -1,0 +1,81 @@
+"""The server's life: open the port, load the model, serve, and drain on SIGTERM."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+import uvicorn
+import uvloop
+
+from rollserve import wire
+from rollserve.config.locate import Deployment
+from rollserve.errors import StartupError
+from rollserve.server.app import create_app
+from rollserve.server.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 25  # SageMaker sends SIGKILL 30 s after SIGTERM
+_KEEP_ALIVE_SECONDS = 75  # longer than proxies keep theirs, so that we never close under a request
+
+
+def run(deployment: Deployment, host: str, port: int) -> None:
+    """Serve until told to stop. Raises StartupError if the model does not load."""
+    # uvicorn raises a signal again once it has drained, which would skip our own cleaning up.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: None)
+    with _listen(host, port) as listener, tempfile.TemporaryDirectory(prefix="rollserve-") as empty:
+        uvloop.run(_serve(deployment, deployment.model_dir or Path(empty), listener))
+
+
+async def _serve(deployment: Deployment, model_dir: Path, listener: socket.socket) -> None:
+    began = time.monotonic()
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    logger.info("Listening on %s", url)
+
+    load = wire.Load(str(model_dir), deployment.configuration.values())
+    supervisor = Supervisor(load, deployment.settings)
+    server = uvicorn.Server(
+        uvicorn.Config(
+            create_app(supervisor, deployment.names),
+            log_config=None,
+            log_level="warning",
+            lifespan="off",
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+    )
+
+    async def supervise() -> None:
+        try:
+            await supervisor.run(
+                lambda: logger.info("Ready in %.1f s at %s", time.monotonic() - began, url)
+            )
+        except Exception:
+            server.should_exit = True
+            raise
+
+    supervising = asyncio.create_task(supervise())
+    try:
+        await server.serve([listener])
+    finally:
+        supervising.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await supervising
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise StartupError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
+        ) from None

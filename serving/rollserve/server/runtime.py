@@ -1,0 +1,95 @@
+"""The SageMaker Runtime's invoke routes, so that boto3 can call this server as it would AWS."""
+
+import json
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from rollserve import framing
+from rollserve.sagemaker import eventstream
+from rollserve.server.invocation import Invocation, Reply
+from rollserve.server.supervisor import Supervisor
+from rollserve.server.worker_process import WorkerDiedError
+
+_SAGEMAKER = "x-amzn-sagemaker-"
+_MAX_ORIGINAL_MESSAGE = 2048
+
+
+def runtime_routes(supervisor: Supervisor) -> APIRouter:
+    router = APIRouter(prefix="/endpoints/{endpoint}", tags=["SageMaker Runtime"])
+
+    @router.post("/invocations")
+    async def invoke_endpoint(endpoint: str, request: Request) -> Response:
+        """Any endpoint name reaches the one model, and the signature is not checked."""
+        return Invocation(supervisor, "/invocations", _forwarded(request.headers), _buffer)
+
+    @router.post("/invocations-response-stream")
+    async def invoke_endpoint_with_response_stream(endpoint: str, request: Request) -> Response:
+        """The reply's chunks, in AWS's event-stream frames."""
+        return Invocation(supervisor, "/invocations", _forwarded(request.headers), _frame)
+
+    return router
+
+
+def _forwarded(headers: Mapping[str, str]) -> dict[str, str]:
+    """Only the headers that SageMaker passes on, so that what works here works there."""
+    passed = {
+        name: value
+        for name, value in headers.items()
+        if name in ("content-type", "accept") or name.startswith(_SAGEMAKER)
+    }
+    if accept := passed.get(f"{_SAGEMAKER}accept"):
+        passed["accept"] = accept
+    return passed
+
+
+async def _buffer(reply: Reply) -> Reply:
+    chunks = [reply.data]
+    try:
+        if reply.rest:
+            chunks += [chunk async for chunk in reply.rest]
+    except WorkerDiedError as error:
+        return _model_error(Reply.error(500, "EngineException", str(error)))
+    if reply.code >= 400:
+        return _model_error(Reply(reply.code, {}, b"".join(chunks)))
+    return Reply(200, _returned(reply, "Content-Type"), b"".join(chunks))
+
+
+async def _frame(reply: Reply) -> Reply:
+    if reply.code >= 400:
+        return await _buffer(reply)
+
+    async def frames(rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in rest:
+                yield eventstream.payload_part(chunk)
+        except WorkerDiedError as error:
+            yield eventstream.stream_broken(str(error))
+
+    headers = _returned(reply, "X-Amzn-SageMaker-Content-Type")
+    headers["Content-Type"] = eventstream.CONTENT_TYPE
+    first = eventstream.payload_part(reply.data) if reply.data else b""
+    return Reply(200, headers, first, reply.rest and frames(reply.rest))
+
+
+def _returned(reply: Reply, content_type_header: str) -> dict[str, str]:
+    headers = {k: v for k, v in reply.headers.items() if k.lower().startswith(_SAGEMAKER)}
+    if content_type := reply.header("Content-Type"):
+        headers[content_type_header] = content_type
+    return {**headers, "x-Amzn-Invoked-Production-Variant": "AllTraffic"}
+
+
+def _model_error(reply: Reply) -> Reply:
+    """Whatever status the container gives, boto3 sees 424 and raises ModelError."""
+    original = reply.data.decode(errors="replace")[:_MAX_ORIGINAL_MESSAGE]
+    server = reply.code >= 500
+    body: dict[str, Any] = {
+        "ErrorCode": "INTERNAL_FAILURE_FROM_MODEL" if server else "CLIENT_ERROR_FROM_MODEL",
+        "Message": f"Received {'server' if server else 'client'} error ({reply.code}) "
+        f'from primary with message "{original}".',
+        "OriginalStatusCode": reply.code,
+        "OriginalMessage": original,
+    }
+    headers = {"Content-Type": framing.JSON, "x-amzn-ErrorType": "ModelError"}
+    return Reply(424, headers, json.dumps(body).encode())

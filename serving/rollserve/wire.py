@@ -1,0 +1,64 @@
+"""What the front and a worker say to each other: MessagePack, each message behind its length."""
+
+import struct
+
+import msgspec
+
+LENGTH = struct.Struct("!Q")
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Load(_Message):
+    """The front's first message."""
+
+    model_dir: str
+    properties: dict[str, str]
+
+
+class Call(_Message):
+    id: str
+    properties: dict[str, str]
+    content: list[tuple[str, bytes]]
+
+
+class Cancel(_Message):
+    id: str
+
+
+class Ready(_Message):
+    pass
+
+
+class LoadFailed(_Message):
+    reason: str
+
+
+class Head(_Message):
+    """A reply's status, with its whole body or, if `more` is set, its first chunk."""
+
+    id: str
+    code: int
+    headers: dict[str, str]
+    data: bytes
+    more: bool = False
+
+
+class Part(_Message):
+    id: str
+    data: bytes
+    more: bool = True
+
+
+ToWorker = Load | Call | Cancel
+ToFront = Ready | LoadFailed | Head | Part
+
+to_worker: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
+to_front: msgspec.msgpack.Decoder[ToFront] = msgspec.msgpack.Decoder(ToFront)
+
+
+def encode(message: ToWorker | ToFront) -> bytes:
+    payload = msgspec.msgpack.encode(message)
+    return LENGTH.pack(len(payload)) + payload
