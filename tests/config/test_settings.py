@@ -1,0 +1,139 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from rollserve.config.locate import Deployment
+from rollserve.config.settings import KEYS, Settings, full_name
+from rollserve.config.sources import Configuration
+from rollserve.errors import StartupError
+
+ROOT = Path(__file__).parents[2]
+CLEAN = "option.model_id=a/b\noption.dtype=fp16\njob_queue_size=8\noption.trust_remote_code=true\n"
+
+
+@pytest.fixture
+def gather(tmp_path):
+    def gather(content, **environ):
+        data = content if isinstance(content, bytes) else content.encode()
+        (tmp_path / "serving.properties").write_bytes(data)
+        return Configuration.gather(tmp_path, environ)
+
+    return gather
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        ("# café\n" + CLEAN).encode("latin-1"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", " \t\n"),
+        CLEAN.replace("\n", "\u00a0\n"),
+        CLEAN.replace("=", " = "),
+        CLEAN.replace("=", ": "),
+        CLEAN.replace("\n", "  # why = this\n"),
+        CLEAN.replace("=8", "=8#eight"),
+        CLEAN.replace("=", '="').replace("\n", '"\n'),
+        CLEAN.replace("=", "='").replace("\n", "' # it's so\n"),
+        CLEAN.replace("=", "=\u201c").replace("\n", "\u201d\n"),
+        CLEAN.replace("true", "True").replace("fp16", "Float16"),
+        CLEAN.replace("a/b", "a/\\\n   b").rstrip(),
+        CLEAN.replace("dtype", "data_type"),
+        "job_queue_size=1\n" + CLEAN + "option.revision=\n",
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(gather, saved):
+    configuration = gather(saved)
+    expected = Settings(model_id="a/b", dtype="fp16", job_queue_size=8, trust_remote_code=True)
+    assert configuration.settings() == expected
+    assert configuration.warnings() == []
+
+
+def test_a_handlers_own_keys_keep_their_text(gather):
+    values = gather('option.prefix="Q" # A: \noption.model_id=models/c#2').values()
+    assert values == {"prefix": '"Q" # A: ', "model_id": "models/c#2"}
+
+
+def test_precedence(gather):
+    environ = {"OPTION_MODEL_ID": "option/env", "HF_MODEL_ID": "hf/env"}
+    assert gather(CLEAN, **environ).settings().model_id == "a/b"
+    assert gather("", **environ).settings().model_id == "option/env"
+    assert gather("", **environ | {"OPTION_MODEL_ID": ""}).settings().model_id == "hf/env"
+    assert (
+        gather("", SERVING_JOB_QUEUE_SIZE="5", MAX_CONCURRENT_REQUESTS="6")
+        .settings()
+        .job_queue_size
+        == 5
+    )
+    assert (
+        gather("", OPTION_ENTRYPOINT="a.py", DJL_ENTRY_POINT="b.py").settings().entry_point
+        == "a.py"
+    )
+    timeout = gather("option.model_loading_timeout=1", SAGEMAKER_STARTUP_TIMEOUT="2")
+    assert timeout.settings().model_loading_timeout == 2
+    assert gather("", OPTION_myKey="x", OPTION_MY_KEY="y").values() == {"myKey": "x", "my_key": "y"}
+
+
+def test_the_log_gives_sources_and_hides_secrets(gather, caplog):
+    caplog.set_level("INFO")
+    gather(CLEAN, OPTION_MAX_MODEL_LEN="64", OPTION_HF_TOKEN="hunter2").log()
+    assert "option.dtype = fp16 (from serving.properties)" in caplog.text
+    assert "option.max_model_len = 64 (from OPTION_MAX_MODEL_LEN)" in caplog.text
+    assert "max_rolling_batch_size=32" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        ("option.max_roling_batch_size=4", "nearest is option.max_rolling_batch_size"),
+        ("options.dtype=fp16", "nearest is option.dtype"),
+        ("option.Model_ID=a/b", "nearest is option.model_id"),
+        ("option.bedrock_compat=true", "bedrock_compat (from serving.properties) is not supported"),
+    ],
+)
+def test_a_key_that_does_nothing_is_named(gather, line, warning):
+    (found,) = gather(line).warnings()
+    assert warning in found
+
+
+def test_every_bad_value_is_named_with_what_is_allowed(gather):
+    configuration = gather("option.dtype=fp12\njob_queue_size=0", OPTION_TRUST_REMOTE_CODE="maybe")
+    with pytest.raises(StartupError) as error:
+        configuration.settings()
+    assert str(error.value).splitlines() == [
+        "job_queue_size='0' (from serving.properties) is not allowed: "
+        "use a whole number, 1 or more.",
+        "option.trust_remote_code='maybe' (from OPTION_TRUST_REMOTE_CODE) is not allowed: "
+        "use true or false.",
+        "option.dtype='fp12' (from serving.properties) is not allowed: "
+        "use one of auto, fp32, fp16, bf16.",
+    ]
+
+
+def test_the_example_is_true_to_the_settings(gather):
+    example = (ROOT / "serving.properties.example").read_text()
+    configuration = gather(re.sub(r"(?m)^#(?=\w)", "", example))
+    assert configuration.warnings() == []
+    assert len(configuration.properties) > 10
+    shown = configuration.settings().model_dump(by_alias=True)
+    for key, field in KEYS.items():
+        assert field.default in (None, shown[key]), key
+
+
+def test_the_manual_lists_every_setting():
+    manual = (ROOT / "docs/configuration.md").read_text()
+    assert [key for key in KEYS if f"`{full_name(key)}`" not in manual] == []
+
+
+def test_a_target_that_is_no_model(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    for target, reason in (
+        (tmp_path, "Nothing to serve"),
+        (tmp_path / "missing", "There is no folder"),
+        (tmp_path / "notes.txt", "is a file"),
+    ):
+        with pytest.raises(StartupError, match=reason):
+            Deployment.locate(str(target), {})

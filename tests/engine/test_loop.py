@@ -1,0 +1,62 @@
+"""The engine's thread and its client, on a runner that counts upwards."""
+
+import numpy as np
+import pytest
+
+from rollserve.engine.client import EngineClient
+from rollserve.engine.loop import RollingEngine
+from rollserve.engine.scheduler import Scheduler, SchedulerConfig
+from rollserve.engine.tokenizer import Tokenizer
+from rollserve.engine.types import Request
+from rollserve.errors import CancelledError, GenerationError
+from tests.support import tiny
+
+NAN_AFTER, RAISE_AFTER = 200, 300
+
+
+class Counting:
+    def run(self, plan):
+        last = np.array([chunk.token_ids[-1] for chunk in plan if chunk.samples], int)
+        if RAISE_AFTER in last:
+            raise RuntimeError("a broken step")
+        logits = np.eye(tiny.VOCAB_SIZE, dtype=np.float32)[np.where(last == 99, 2, last + 1)]
+        logits[last == NAN_AFTER] = np.nan
+        return logits
+
+
+@pytest.fixture
+def client():
+    scheduler = Scheduler(SchedulerConfig(10**6, 16, max_batch_size=2, token_budget=8))
+    client = EngineClient(
+        RollingEngine(Counting(), scheduler, Tokenizer(tiny.byte_level_tokenizer()))
+    )
+    yield client
+    client.close()
+    assert scheduler.pool.num_free == 10**6
+
+
+def tokens(generation):
+    return [event.token_id for event in generation]
+
+
+def test_nan_fails_its_own_request_alone(client):
+    good, bad = client.submit(Request([10], 50)), client.submit(Request([NAN_AFTER - 2], 50))
+    with pytest.raises(GenerationError, match="nan"):
+        tokens(bad)
+    assert tokens(good) == list(range(11, 61))
+
+
+def test_the_engine_outlives_a_failed_step(client):
+    with pytest.raises(GenerationError, match="RuntimeError: a broken step"):
+        tokens(client.submit(Request([RAISE_AFTER], 5)))
+    assert tokens(client.submit(Request([10], 3))) == [11, 12, 13]
+
+
+def test_cancelling_frees_a_slot_and_wakes_the_reader(client):
+    endless = [client.submit(Request([10], 10**7)) for _ in range(2)]
+    waiting = client.submit(Request([10], 2))
+    for generation in endless:
+        generation.cancel()
+    assert tokens(waiting) == [11, 12]
+    with pytest.raises(CancelledError):
+        tokens(endless[0])

@@ -1,0 +1,77 @@
+"""Sampling, with transformers' logits processors as the oracle."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollserve.engine.sampling import Sampler, weights
+from rollserve.engine.types import Request, SamplingParams
+from rollserve.errors import GenerationError
+
+
+def draws(logits, count, prompt=(0,), request=None, **sampling):
+    sampler = Sampler(Request(prompt, count, SamplingParams(**sampling), **(request or {})))
+    return [sampler.sample(np.array(logits, np.float32))[0] for _ in range(count)]
+
+
+@given(
+    st.integers(0, 999),
+    st.floats(0.1, 3),
+    st.integers(1, 600),
+    st.floats(0.01, 1),
+    st.floats(0, 0.5),
+)
+def test_the_distribution_is_that_of_transformers(seed, temperature, top_k, top_p, min_p):
+    scores = np.random.default_rng(seed).normal(size=500) * 3
+    expected = torch.tensor(scores)[None]
+    for warper in (
+        transformers.TemperatureLogitsWarper(temperature),
+        transformers.TopKLogitsWarper(top_k),
+        transformers.TopPLogitsWarper(top_p),
+        transformers.MinPLogitsWarper(min_p),
+    ):
+        expected = warper(None, expected)
+    actual = weights(scores, SamplingParams(temperature, top_k, top_p, min_p))
+    np.testing.assert_allclose(actual / actual.sum(), expected.softmax(1)[0], atol=1e-12)
+
+
+def test_draws_follow_the_distribution():
+    probabilities = [0.5, 0.3, 0.15, 0.05]
+    counts = Counter(draws(np.log(probabilities), 5000, temperature=1, seed=1))
+    assert [counts[i] / 5000 for i in range(4)] == pytest.approx(probabilities, abs=0.02)
+
+
+def test_a_seed_repeats_and_no_seed_does_not():
+    flat = [0.0] * 100
+    assert draws(flat, 20, temperature=1, seed=5) == draws(flat, 20, temperature=1, seed=5)
+    assert draws(flat, 20, temperature=1, seed=5) != draws(flat, 20, temperature=1, seed=6)
+    assert draws(flat, 20, temperature=1) != draws(flat, 20, temperature=1)
+
+
+def test_presence_and_frequency_count_the_reply_alone():
+    assert draws([3.0, 2.5, 0], 4, presence_penalty=1) == [0, 1, 0, 0]
+    assert draws([3.0, 2.5, 1.2], 5, frequency_penalty=1) == [0, 1, 0, 1, 2]
+
+
+def test_min_new_tokens_holds_back_every_kind_of_stop_token():
+    request = {"min_new_tokens": 2, "eos_token_ids": {0}, "stop_token_ids": {1}}
+    assert draws([3.0, 2, 1], 3, request=request) == [2, 2, 0]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("temperature", [5e-324, 1, 1e308])
+@pytest.mark.parametrize("penalty", [5e-324, 1e308])
+def test_extreme_parameters_still_give_a_token(temperature, penalty):
+    sampling = {"temperature": temperature, "repetition_penalty": penalty, "top_p": 1e-300}
+    assert set(draws([9.0, -9, 1], 5, prompt=(0, 1), **sampling)) <= {0, 1, 2}
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_broken_logits_are_an_error_and_not_a_token(bad):
+    with pytest.raises(GenerationError, match="logits"):
+        draws([1.0, bad], 1)

@@ -1,0 +1,166 @@
+"""Each C++ kernel, in each instruction set that this CPU runs, against its plain torch twin."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollserve.kernels.base import BLOCK_SIZE, Affine, AttentionSpec, Batch, Rotary, Span
+from rollserve.kernels.cpu import instruction_sets
+from tests.support.stepping import make_ops
+
+PLAIN = make_ops("torch")
+CPU = torch.device("cpu")
+DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
+ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "relu"]
+SEEDS = st.integers(0, 2**16)
+
+
+@pytest.fixture(params=instruction_sets(), scope="module")
+def ops(request):
+    return make_ops(request.param, threads=3)
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-5)
+
+
+def random_affine(width, depth, dtype, bias):
+    weight = (torch.randn(width, depth) / depth**0.5).to(dtype)
+    return Affine(weight, torch.randn(width).to(dtype) if bias else None)
+
+
+def test_the_kernels_were_built():
+    assert "baseline" in instruction_sets(), "install a C++ compiler, then `make clean install`"
+
+
+@given(
+    shape=st.tuples(
+        st.integers(0, 14) | st.integers(90, 210), st.integers(1, 300), st.integers(1, 130)
+    ),
+    dtype=DTYPES,
+    activation=st.sampled_from([None, *ACTIVATIONS]),
+    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    seed=SEEDS,
+)
+def test_linear(ops, shape, dtype, activation, flags, seed):
+    torch.manual_seed(seed)
+    (rows, width, depth), (bias, gated, with_residual) = shape, flags
+    gate = random_affine(width, depth, dtype, bias) if gated else None
+    arguments = (random_affine(width, depth, dtype, bias), activation, gate)
+    x, residual = torch.randn(rows, depth), torch.randn(rows, width) if with_residual else None
+    linear = ops.linear(*arguments)
+    together = linear(x, residual)
+    close(together, PLAIN.linear(*arguments)(x, residual))
+    for row in range(0, rows, 7):
+        alone = linear(x[row : row + 1], None if residual is None else residual[row : row + 1])
+        assert torch.equal(alone[0], together[row])
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_hold_at_the_extremes(ops, activation):
+    extremes = torch.tensor([-1e30, -1e4, -88.5, 88.5, 1e4, 1e30, 0, torch.nan])
+    x = torch.cat([torch.linspace(-30, 30, 2001), extremes])[:, None]
+    arguments = (Affine(torch.ones(1, 1)), activation)
+    actual, expected = ops.linear(*arguments)(x), PLAIN.linear(*arguments)(x)
+    torch.testing.assert_close(actual, expected, rtol=2e-6, atol=2e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_widens_exactly(ops, dtype):
+    table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(-1, 64)
+    rows = ops.linear(Affine(table)).embed(torch.arange(len(table), dtype=torch.int32))
+    torch.testing.assert_close(rows, table.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@given(width=st.integers(1, 200), depth=st.integers(1, 70), dtype=DTYPES, seed=SEEDS)
+def test_embed(ops, width, depth, dtype, seed):
+    torch.manual_seed(seed)
+    table, ids = random_affine(width, depth, dtype, False), torch.randint(width, (9,)).int()
+    assert torch.equal(ops.linear(table).embed(ids), PLAIN.linear(table).embed(ids))
+
+
+@given(st.integers(0, 70), st.integers(3, 600), st.booleans(), st.booleans(), SEEDS)
+def test_norm(ops, rows, width, centre, bias, seed):
+    torch.manual_seed(seed)
+    arguments = (Affine(torch.randn(width), torch.randn(width) if bias else None), 1e-3, centre)
+    x = torch.randn(rows, width) * 3 + 1
+    close(ops.norm(*arguments)(x), PLAIN.norm(*arguments)(x))
+
+
+@st.composite
+def attention_specs(draw):
+    torch.manual_seed(draw(SEEDS))
+    kv_heads, head_dim = draw(st.integers(1, 3)), draw(st.sampled_from([2, 7, 20, 64, 80, 136]))
+    heads = kv_heads * draw(st.sampled_from([1, 2, 3, 7, 13]))
+    angles = torch.randn(200, draw(st.integers(1, head_dim // 2))) * 3
+    rotary = Rotary(torch.stack([angles.cos(), angles.sin()], 1), draw(st.booleans()))
+    return AttentionSpec(
+        heads,
+        kv_heads,
+        head_dim,
+        scale=head_dim**-0.5,
+        rotary=draw(st.sampled_from([None, rotary])),
+        alibi_slopes=torch.rand(heads) if draw(st.booleans()) else None,
+        window=draw(st.none() | st.integers(1, 70)),
+        softcap=draw(st.sampled_from([None, 2.0, 50.0])),
+    )
+
+
+def attend_in_chunks(ops, spec, sequences, rng, largest_chunk):
+    """Each sequence's outputs, from scattered blocks of a cache that is otherwise full of NaN."""
+    per_sequence = -(-max(map(len, sequences)) // BLOCK_SIZE)
+    blocks = list(range(per_sequence * len(sequences)))
+    attention = ops.attention(spec)
+    attention.allocate(len(blocks))
+    poison = Batch.of([Span(0, BLOCK_SIZE, [block]) for block in blocks], CPU)
+    attention(torch.full((len(blocks) * BLOCK_SIZE, sequences[0].shape[1]), torch.nan), poison)
+
+    rng.shuffle(blocks)
+    done, outputs = [0] * len(sequences), [[] for _ in sequences]
+    while live := [i for i, sequence in enumerate(sequences) if done[i] < len(sequence)]:
+        ends = {i: min(len(sequences[i]), done[i] + rng.randint(1, largest_chunk)) for i in live}
+        spans = [Span(done[i], ends[i], blocks[i :: len(sequences)]) for i in live]
+        qkv = torch.cat([sequences[i][done[i] : ends[i]] for i in live])
+        rows = attention(qkv, Batch.of(spans, CPU)).split([s.end - s.start for s in spans])
+        for i, chunk in zip(live, rows, strict=True):
+            outputs[i].append(chunk)
+            done[i] = ends[i]
+    return torch.cat([chunk for chunks in outputs for chunk in chunks])
+
+
+@settings(max_examples=60)
+@given(attention_specs(), st.lists(st.integers(1, 150), min_size=1, max_size=4), SEEDS)
+def test_attention(ops, spec, lengths, seed):
+    width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
+    sequences, rng = [torch.randn(length, width) for length in lengths], random.Random(seed)
+    actual = attend_in_chunks(ops, spec, sequences, rng, 200)
+    close(actual, attend_in_chunks(PLAIN, spec, sequences, rng, 60))
+    for largest_chunk in (1, 23):
+        assert torch.equal(attend_in_chunks(ops, spec, sequences, rng, largest_chunk), actual)
+
+
+def test_a_later_nan_does_not_reach_earlier_tokens(ops):
+    attention = ops.attention(AttentionSpec(1, 1, 8, 1.0))
+    attention.allocate(1)
+    qkv = torch.randn(4, 24)
+    qkv[3] = torch.nan
+    out = attention(qkv, Batch.of([Span(0, 4, [0])], CPU))
+    assert out.isnan().any(1).tolist() == [False, False, False, True]
+
+
+def test_indices_out_of_range_are_errors_and_not_stray_accesses(ops):
+    table = ops.linear(Affine(torch.randn(5, 4)))
+    attention = ops.attention(AttentionSpec(1, 1, 8, 1.0))
+    attention.allocate(2)
+    for mistake in (
+        lambda: table.embed(torch.tensor([5], dtype=torch.int32)),
+        lambda: table(torch.randn(2, 3)),
+        lambda: table(torch.randn(2, 4), torch.randn(1, 5)),
+        lambda: attention(torch.randn(1, 24), Batch.of([Span(0, 1, [2])], CPU)),
+        lambda: attention(torch.randn(1, 24), Batch.of([Span(16, 17, [9, 0])], CPU)),
+    ):
+        with pytest.raises(ValueError, match="kernel arguments"):
+            mistake()

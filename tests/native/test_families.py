@@ -1,0 +1,66 @@
+"""Every native family against transformers, and against itself in any company."""
+
+import numpy as np
+import pytest
+import torch
+
+from rollserve.backends.native.decoder import Decoder
+from rollserve.kernels.base import Batch, Span
+from rollserve.kernels.cpu import instruction_sets
+from rollserve.kernels.plain import PlainOps
+from tests.support import tiny
+from tests.support.stepping import (
+    assert_matches_oracle,
+    greedy,
+    make_ops,
+    native_runner,
+    random_prompts,
+)
+
+
+@pytest.fixture(params=tiny.VARIANTS, scope="module")
+def folder(request, tmp_path_factory):
+    return tiny.save(request.param, tmp_path_factory.mktemp("model"))
+
+
+@pytest.mark.parametrize("kernels", ["torch", *instruction_sets()])
+def test_logits_match_transformers(folder, kernels):
+    prompts = random_prompts([1, 17, 90], tiny.VOCAB_SIZE)
+    runner = native_runner(folder, make_ops(kernels))
+    assert_matches_oracle(runner, tiny.Oracle(folder), prompts, every=1, budget=40)
+
+
+@pytest.mark.parametrize("kernels", instruction_sets())
+def test_logits_are_bit_identical_in_any_company(folder, kernels):
+    (shared,) = random_prompts([37], tiny.VOCAB_SIZE, seed=1)
+    prompts = random_prompts(range(1, 80, 5), tiny.VOCAB_SIZE)
+    prompts[1::2] = [shared + prompt for prompt in prompts[1::2]]
+    runner = native_runner(folder, make_ops(kernels, threads=1))
+    alone = [greedy(runner, [prompt], 20).logits[0] for prompt in prompts]
+
+    make_ops(kernels, threads=3)
+    traces = {
+        "staggered": greedy(runner, prompts, 20, every=1),
+        "chunks of 3": greedy(runner, prompts, 20, budget=3),
+        "chunks of 29": greedy(runner, prompts, 20, budget=29),
+        "prefix": greedy(runner, prompts, 20, every=2, caching=True),
+        "prefix in one step": greedy(runner, prompts, 20, caching=True),
+        "preempted": greedy(runner, prompts, 20, num_blocks=14),
+        "all at once": greedy(runner, prompts, 20, every=1, budget=21, num_blocks=12, caching=True),
+    }
+    assert traces["staggered"].largest_batch == 16
+    assert traces["prefix"].first_starts.count(32) == 7
+    assert traces["preempted"].num_recomputed > 0
+    for name, trace in traces.items():
+        for actual, expected in zip(trace.logits, alone, strict=True):
+            np.testing.assert_array_equal(actual.view("u4"), expected.view("u4"), name)
+
+
+def test_the_plain_ops_keep_to_their_device(folder):
+    """Any tensor left on the CPU, or any look at a value, is an error on the meta device."""
+    meta = torch.device("meta")
+    decoder: Decoder = native_runner(folder, PlainOps(meta, torch.bfloat16))._decoder
+    ids, rows = (torch.zeros(size, dtype=torch.int32, device=meta) for size in (21, 2))
+    logits = decoder(ids, Batch.of([Span(0, 20, [0, 1]), Span(3, 4, [2])], meta), rows)
+    assert (logits.device, logits.dtype) == (meta, torch.bfloat16)
+    assert logits.shape == (2, tiny.VOCAB_SIZE)

@@ -1,0 +1,68 @@
+import json
+
+import openai
+import pytest
+
+PROMPT = "The ferry left"
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
+GREEDY = {"model": "any", "prompt": PROMPT, "temperature": 0}
+
+
+@pytest.fixture
+def completions(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0).completions
+
+
+def test_a_completion(completions, oracle):
+    reply = completions.create(**GREEDY, max_tokens=7)
+    num_prompt = len(oracle.tokenizer.encode(PROMPT))
+    assert (reply.object, reply.model) == ("text_completion", "tiny-llama")
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (
+        oracle.text(PROMPT, 7),
+        "length",
+    )
+    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (num_prompt, num_prompt + 7)
+
+
+def test_a_stream_with_usage(completions, oracle):
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, usage = completions.create(**GREEDY, max_tokens=7, echo=True, **options)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == PROMPT + oracle.text(PROMPT, 7)
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 6 + ["length"]
+    assert (usage.choices, usage.usage.completion_tokens) == ([], 7)
+
+
+def test_ignore_eos(completions):
+    early = GREEDY | {"prompt": "Ends early"}
+    assert completions.create(**early).choices[0].finish_reason == "stop"
+    assert (
+        completions.create(**early, extra_body={"ignore_eos": True}).usage.completion_tokens == 16
+    )
+
+
+def test_a_prompt_in_any_of_its_forms(completions, oracle):
+    ids = oracle.tokenizer.encode(PROMPT)
+    for prompt in ([PROMPT], ids, [ids]):
+        reply = completions.create(**GREEDY | {"prompt": prompt})
+        assert reply.choices[0].text == oracle.text(PROMPT, 16)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"prompt": [-1]}, "prompt has token -1"),
+        ({"prompt": []}, "prompt has no tokens"),
+        ({"prompt": [5] * 256}, "prompt has 256 tokens; the limit is 255"),
+        ({"presence_penalty": 3}, "presence_penalty should be less than or equal to 2"),
+    ],
+)
+def test_a_bad_request(completions, fields, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        completions.create(**GREEDY | fields, stream=True)
+
+
+def test_on_invocations_the_body_picks_the_schema_and_a_stream_is_json_lines(server, oracle):
+    response = server.post(GREEDY | {"stream": True})
+    assert response.headers["content-type"] == "application/jsonlines"
+    texts = [json.loads(line)["choices"][0]["text"] for line in response.text.splitlines()]
+    assert "".join(texts) == oracle.text(PROMPT, 16)

@@ -1,0 +1,51 @@
+"""Real weights from the Hub, over boto3, against transformers in fp32."""
+
+import json
+
+import pytest
+import transformers
+
+from rollserve.bench.workloads import WORKLOADS
+from tests.support.server import Server, at_once, model_folder
+from tests.support.tiny import TEXT, Oracle
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = [
+    "A",
+    "The capital of France is",
+    "def fibonacci(n):\n    ",
+    "1, 1, 2, 3, 5, 8,",
+    "日本の首都は",
+    "My favourite emoji are 🙂🎉",
+    "<|im_start|>user\nSay hello.<|im_end|>\n<|im_start|>assistant\n",
+    TEXT * 5,
+]
+
+
+@pytest.mark.parametrize("model_id", [SMOLLM, "distilbert/distilgpt2"])
+def test_greedy_replies_equal_those_of_generate(model_id, tmp_path):
+    with Server(model_folder(tmp_path, f"option.model_id={model_id}")) as server:
+        runtime = server.runtime
+
+        def invoke(prompt):
+            body = {"inputs": prompt, "parameters": {"max_new_tokens": 24}}
+            call = {"EndpointName": "local", "ContentType": "application/json"}
+            whole = runtime.invoke_endpoint(**call, Body=json.dumps(body))
+            stream = runtime.invoke_endpoint_with_response_stream(
+                **call, Body=json.dumps(body | {"stream": True})
+            )
+            lines = b"".join(event["PayloadPart"]["Bytes"] for event in stream["Body"]).splitlines()
+            streamed = "".join(json.loads(line)["token"]["text"] for line in lines)
+            return json.load(whole["Body"])["generated_text"], streamed
+
+        replies = at_once(invoke, PROMPTS, stagger=0.05)
+    oracle = Oracle(model_id)
+    assert replies == [(oracle.text(prompt, 24),) * 2 for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)
+def test_the_workloads_have_the_lengths_that_they_state(workload):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    low, high = workload.prompt_tokens
+    for job in workload.jobs():
+        assert low <= len(tokenizer.encode(job.prompt)) - workload.shared_tokens <= high
