@@ -1,5 +1,7 @@
 """The failures that we explain to the user, as opposed to the bugs that get a traceback."""
 
+from collections.abc import Collection
+
 
 class StartupError(Exception):
     """The model cannot be served as configured. The message gives the cause and the remedy."""
@@ -19,6 +21,12 @@ class GenerationError(Exception):
 
 class CancelledError(Exception):
     """Nobody wants this reply any more."""
+
+
+def some(names: Collection[str]) -> str:
+    """The first few of many names."""
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(sorted(names)[:3]) + more
 
 
 def describe(error: BaseException) -> str:

@@ -104,6 +104,7 @@ def attention_specs(draw):
         scale=head_dim**-0.5,
         rotary=draw(st.sampled_from([None, rotary])),
         alibi_slopes=torch.rand(heads) if draw(st.booleans()) else None,
+        alibi_in_bf16=draw(st.booleans()),
         window=draw(st.none() | st.integers(1, 70)),
         softcap=draw(st.sampled_from([None, 2.0, 50.0])),
     )

@@ -9,7 +9,7 @@ import torch
 
 from rollserve.backends.checkpoint import Checkpoint
 from rollserve.backends.native.decoder import Decoder
-from rollserve.backends.native.families import recognise
+from rollserve.backends.native.families import spec_of
 from rollserve.backends.native.runner import NativeRunner
 from rollserve.backends.native.weights import Weights
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
@@ -25,7 +25,7 @@ def make_ops(name=None, threads=2):
 
 def native_runner(folder, ops, dtype=None):
     checkpoint = Checkpoint(folder)
-    _, spec = recognise(checkpoint.config)
+    spec = spec_of(checkpoint.config)
     runner = NativeRunner(Decoder(spec, Weights(checkpoint, spec, dtype), ops, 256))
     runner.allocate(256)
     return runner

@@ -1,6 +1,7 @@
 """Tiny seeded models and tokenizers, with plain transformers as their oracle."""
 
 import json
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -15,39 +16,14 @@ from tokenizers import (
     trainers,
 )
 
+from tests.support.variants import VARIANTS
+
 TEXT = """The ferry left the harbour at seven, and the gulls followed it as far as the lighthouse.
 Nobody on board spoke of the storm.  A child counted the buoys: 1, 2, 3, and then lost interest.
 Le café était fermé. 渡し船は七時に港を出た。 Паром ушёл в семь. 🙂"""
 
 BOS, EOS = 0, 1
 VOCAB_SIZE = 389  # a prime, so that no kernel's tile divides it
-
-_LLAMA = {
-    "hidden_size": 72,
-    "intermediate_size": 100,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-}
-_GPT2 = {"n_embd": 60, "n_head": 3, "n_layer": 2, "n_positions": 256}
-
-# A name, then the model type and the config that gives it.
-VARIANTS = {
-    "llama": ("llama", _LLAMA),
-    "llama-biased": (
-        "llama",
-        _LLAMA
-        | {"attention_bias": True, "mlp_bias": True, "head_dim": 20, "tie_word_embeddings": True}
-        | {"rope_theta": 500.0, "hidden_act": "gelu"},
-    ),
-    "gpt2": ("gpt2", _GPT2),
-    "gpt2-by-depth": (
-        "gpt2",
-        _GPT2
-        | {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50, "activation_function": "relu"},
-    ),
-}
 
 
 def _wrap(backend):
@@ -107,10 +83,12 @@ def randomise(model):
 
 
 def save(variant, folder, dtype=torch.float32, **overrides):
-    model_type, values = VARIANTS[variant]
+    """`variant` is the name of one, or a model type and its config."""
+    model_type, values = VARIANTS[variant] if isinstance(variant, str) else variant
     ids = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
-    config = transformers.AutoConfig.for_model(model_type, **{**ids, **values, **overrides})
-    model = randomise(transformers.AutoModelForCausalLM.from_config(config))
+    config = transformers.AutoConfig.for_model(model_type, **deepcopy(ids | values | overrides))
+    auto = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+    model = randomise(getattr(transformers, auto).from_config(config))
     model.to(dtype).save_pretrained(folder)
     byte_level_tokenizer().save_pretrained(folder)
     return folder
@@ -123,9 +101,12 @@ def edit_json(path, **values):
 class Oracle:
     def __init__(self, model):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.float32, attn_implementation="eager"
-        )
+        config = transformers.AutoConfig.from_pretrained(model)
+        auto = transformers.AutoModelForCausalLM
+        if config.is_encoder_decoder:
+            auto = transformers.AutoModelForSeq2SeqLM
+        attention = "sdpa" if config.model_type == "falcon" else "eager"  # as 4.57 requires
+        self.model = auto.from_pretrained(model, dtype=torch.float32, attn_implementation=attention)
 
     @torch.no_grad()
     def logits(self, token_ids):
@@ -140,7 +121,7 @@ class Oracle:
             max_new_tokens=max_new_tokens,
             **options,
         )
-        return output[0, ids.shape[1] :].tolist()
+        return output[0, 1 if self.model.config.is_encoder_decoder else ids.shape[1] :].tolist()
 
     def text(self, prompt, max_new_tokens, **options):
         token_ids = self.tokens(prompt, max_new_tokens, **options)

@@ -9,7 +9,7 @@ import torch
 
 from rollserve.backends.checkpoint import Checkpoint
 from rollserve.backends.native.decoder import Decoder
-from rollserve.backends.native.families import recognise
+from rollserve.backends.native.families import spec_of
 from rollserve.backends.native.runner import NativeRunner
 from rollserve.backends.native.weights import Weights
 from rollserve.config.settings import Settings
@@ -42,7 +42,7 @@ class Started:
 def start_engine(folder: Path, settings: Settings) -> Started:
     checkpoint = Checkpoint(folder)
     try:
-        family, spec = recognise(checkpoint.config)
+        spec = spec_of(checkpoint.config)
         weights = Weights(checkpoint, spec, _DTYPES.get(settings.dtype))
     except UnsupportedModelError as error:
         raise StartupError(f"Cannot serve the model in {folder}: {error}.") from None
@@ -64,7 +64,7 @@ def start_engine(folder: Path, settings: Settings) -> Started:
         settings.max_rolling_batch_prefill_tokens,
         settings.enable_prefix_caching and runner.shares_blocks,
     )
-    logger.info("Serving a %s model natively, up to %d tokens", family.name, max_model_len)
+    logger.info("Serving the model natively, up to %d tokens", max_model_len)
     eos_token_ids = checkpoint.eos_token_ids or {tokenizer.pretrained.eos_token_id} - {None}
     return Started(
         EngineClient(RollingEngine(runner, Scheduler(scheduling), tokenizer)),

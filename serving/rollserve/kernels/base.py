@@ -67,6 +67,8 @@ class AttentionSpec:
     scale: float
     rotary: Rotary | None = None
     alibi_slopes: Tensor | None = None  # [num_heads]
+    # Falcon's ALiBi is slope * key position, each rounded to bf16, and is added before the scale.
+    alibi_in_bf16: bool = False
     window: int | None = None  # how many positions a token sees, its own among them
     softcap: float | None = None
 

@@ -117,7 +117,11 @@ class PlainAttention:
         positions = torch.arange(span.end, device=queries.device)
         distance = positions[span.start :, None] - positions
         if spec.alibi_slopes is not None:
-            scores = scores - spec.alibi_slopes.view(spec.num_kv_heads, -1, 1, 1) * distance
+            slopes = spec.alibi_slopes.view(spec.num_kv_heads, -1, 1, 1)
+            if spec.alibi_in_bf16:
+                scores = scores + (slopes.bfloat16() * positions.bfloat16()).float() * spec.scale
+            else:
+                scores = scores - slopes * distance
         hidden = (distance < 0) | (distance >= (spec.window or span.end))
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).to(values.dtype)
         return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)

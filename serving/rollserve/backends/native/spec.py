@@ -4,12 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from rollserve.backends.native.positions import Rope
+from rollserve.backends.native.positions import Alibi, Rope
 from rollserve.kernels.base import Activation
 
-# The parts that a decoder may have. A family has those that it gives a name.
-ModelRole = Literal["embed", "position_embed", "final_norm", "head"]
-LayerRole = Literal["attention_norm", "q", "k", "v", "qkv", "out", "mlp_norm", "gate", "up", "down"]
+# The parts that a decoder may have, in the order that it uses them. A family has those that it
+# gives a name. `qkv` and `gate_up` are the parts beside them, stored as one matrix.
+ModelRole = Literal[
+    "embed", "project_in", "position_embed", "embed_norm", "final_norm", "project_out", "head"
+]
+LayerRole = Literal[
+    "attention_norm", "q", "k", "v", "qkv", "q_norm", "k_norm", "out", "out_norm",
+    "mlp_norm", "gate", "up", "gate_up", "down", "down_norm",
+]  # fmt: skip
 Role = ModelRole | LayerRole
 
 
@@ -17,6 +23,7 @@ Role = ModelRole | LayerRole
 class LayerSpec:
     scale: float  # of attention scores
     rope: Rope | None = None
+    window: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,14 +36,32 @@ class DecoderSpec:
     head_dim: int
     max_positions: int
     layers: tuple[LayerSpec, ...]
-    norm: Literal["rms", "layer"]
+    norm: Literal["rms", "rms_plus_one", "layer"]  # Gemma stores each scale less one
     norm_eps: float
     activation: Activation
     tied_head: bool
+
+    # parallel: attention and the MLP read the same input. post_norm: each sum is normalised.
+    residual: Literal["sequential", "parallel", "post_norm"] = "sequential"
+    embed_size: int | None = None  # where it is not hidden_size
+    embed_scale: float | None = None
+    position_offset: int = 0  # unused rows at the start of position_embed
+    alibi: Alibi | None = None
+    clip_qkv: float | None = None
+    qk_norm_per_head: bool = True  # or else over all heads at once
+    attention_softcap: float | None = None
+    logit_scale: float | None = None
+    logit_softcap: float | None = None
 
     prefix: str  # of the body's names, which checkpoints may leave out
     layer_prefix: str  # followed by the layer's number
     names: Mapping[Role, str]
     biased: frozenset[Role] = frozenset()
+    qkv_by_group: bool = False  # `qkv` is each KV head's queries, key and value in turn
     transposed: bool = False  # the layers' matrices are stored as [in, out]
     buffers: tuple[str, ...] = ()  # endings of stored tensors that merely follow from the config
+
+    @property
+    def position_limit(self) -> int | None:
+        """A table of learned positions has an end. Other schemes only degrade."""
+        return self.max_positions if "position_embed" in self.names else None

@@ -1,6 +1,6 @@
 """Matches a checkpoint's tensors to a decoder's parts. Every tensor must be accounted for."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from math import prod
 from typing import get_args
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollserve.backends.checkpoint import Checkpoint
 from rollserve.backends.native.spec import DecoderSpec, LayerRole, Role
-from rollserve.errors import UnsupportedModelError
+from rollserve.errors import UnsupportedModelError, some
 from rollserve.kernels.base import Affine, Ops
 
 _LAYER_ROLES = frozenset(get_args(LayerRole))
@@ -29,15 +29,22 @@ class Weights:
             if not name.endswith(spec.buffers)
         }
         self._expected = dict(self._expect())
-        self._tied = spec.tied_head and self._tie()
+        if spec.tied_head:
+            self._tie()
         self._account()
 
     def num_bytes(self, ops: Ops) -> int:
-        entries = (self._checkpoint.entries[self._stored[name]] for name in self._expected)
+        stored = {self._stored[name] for name in self._expected}
+        entries = (self._checkpoint.entries[name] for name in stored)
         return sum(prod(e.shape) * ops.weight_bytes(self._narrowed(e.dtype)) for e in entries)
 
     def has(self, role: Role) -> bool:
-        return role in self._spec.names and not (role == "head" and self._tied)
+        return role in self._spec.names
+
+    @property
+    def head_is_embedding(self) -> bool:
+        embed, head = (self._stored[f"{self._spec.names[r]}.weight"] for r in ("embed", "head"))
+        return embed == head and "head" not in self._spec.biased
 
     def read(self, role: Role, layer: int = 0) -> Affine:
         name = self._name(role, layer)
@@ -47,10 +54,25 @@ class Weights:
 
     def read_qkv(self, layer: int) -> Affine:
         """One matrix: all queries, then all keys, then all values."""
-        if self.has("qkv"):
-            return self.read("qkv", layer)
-        weights, biases = zip(*(self.read(role, layer) for role in ("q", "k", "v")), strict=True)
-        return Affine(torch.cat(weights), None if biases[0] is None else torch.cat(biases))
+        spec = self._spec
+        if not self.has("qkv"):
+            weights, biases = zip(*(self.read(r, layer) for r in ("q", "k", "v")), strict=True)
+            return Affine(torch.cat(weights), None if biases[0] is None else torch.cat(biases))
+
+        def ungroup(rows: Tensor) -> Tensor:
+            groups = rows.unflatten(0, (spec.num_kv_heads, -1, spec.head_dim))
+            parts = (groups[:, :-2], groups[:, -2:-1], groups[:, -1:])
+            return torch.cat([part.flatten(0, 2) for part in parts])
+
+        fused = self.read("qkv", layer)
+        return _map(ungroup, fused) if spec.qkv_by_group else fused
+
+    def read_up(self, layer: int) -> tuple[Affine, Affine | None]:
+        """The MLP's first matrix, and its gate if it has one."""
+        if not self.has("gate_up"):
+            return self.read("up", layer), self.read("gate", layer) if self.has("gate") else None
+        fused, size = self.read("gate_up", layer), self._spec.mlp_size
+        return _map(lambda rows: rows[size:], fused), _map(lambda rows: rows[:size], fused)
 
     def _tensor(self, name: str) -> Tensor:
         tensor = self._checkpoint.read(self._stored[name])
@@ -68,32 +90,27 @@ class Weights:
         return self._spec.transposed and role in _LAYER_ROLES
 
     def _expect(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        shapes = _shapes(self._spec)
         for role in self._spec.names:
-            shape = shapes[role]
+            shape = _shape(self._spec, role)
             for layer in range(len(self._spec.layers) if role in _LAYER_ROLES else 1):
                 name = self._name(role, layer)
                 yield f"{name}.weight", shape[::-1] if self._is_transposed(role) else shape
                 if role in self._spec.biased:
                     yield f"{name}.bias", shape[:1]
 
-    def _tie(self) -> bool:
+    def _tie(self) -> None:
         """A tied matrix may be stored under either name, or both. Two that differ are not tied."""
-        embed, head = (f"{self._spec.names[role]}.weight" for role in ("embed", "head"))
-        if head in self._stored:
-            self._stored.setdefault(embed, self._stored[head])
-            if not torch.equal(*(self._checkpoint.read(self._stored[n]) for n in (embed, head))):
-                return False
-            del self._stored[head]
-        del self._expected[head]
-        return True
+        names = [f"{self._spec.names[role]}.weight" for role in ("embed", "head")]
+        copies = [self._stored[name] for name in names if name in self._stored]
+        if len(copies) == 1 or (copies and torch.equal(*map(self._checkpoint.read, copies))):
+            self._stored.update(dict.fromkeys(names, copies[0]))
 
     def _account(self) -> None:
         if unknown := self._stored.keys() - self._expected.keys():
-            raise UnsupportedModelError(f"it has tensors of unknown purpose: {_some(unknown)}")
+            raise UnsupportedModelError(f"it has tensors of unknown purpose: {some(unknown)}")
         if missing := self._expected.keys() - self._stored.keys():
             raise UnsupportedModelError(
-                f"it lacks tensors that its config implies: {_some(missing)}"
+                f"it lacks tensors that its config implies: {some(missing)}"
             )
         for name, shape in self._expected.items():
             entry = self._checkpoint.entries[self._stored[name]]
@@ -105,27 +122,29 @@ class Weights:
                 )
 
 
-def _shapes(spec: DecoderSpec) -> dict[Role, tuple[int, ...]]:
-    hidden, mlp = spec.hidden_size, spec.mlp_size
+def _shape(spec: DecoderSpec, role: Role) -> tuple[int, ...]:
+    hidden, mlp, embed = spec.hidden_size, spec.mlp_size, spec.embed_size or spec.hidden_size
     queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-    return {
-        "embed": (spec.vocab_size, hidden),
-        "position_embed": (spec.max_positions, hidden),
-        "attention_norm": (hidden,),
+    shapes: dict[Role, tuple[int, ...]] = {
+        "embed": (spec.vocab_size, embed),
+        "project_in": (hidden, embed),
+        "position_embed": (spec.position_offset + spec.max_positions, hidden),
         "q": (queries, hidden),
         "k": (keys, hidden),
         "v": (keys, hidden),
         "qkv": (queries + 2 * keys, hidden),
+        "q_norm": (spec.head_dim if spec.qk_norm_per_head else queries,),
+        "k_norm": (spec.head_dim if spec.qk_norm_per_head else keys,),
         "out": (hidden, queries),
-        "mlp_norm": (hidden,),
         "gate": (mlp, hidden),
         "up": (mlp, hidden),
+        "gate_up": (2 * mlp, hidden),
         "down": (hidden, mlp),
-        "final_norm": (hidden,),
-        "head": (spec.vocab_size, hidden),
+        "project_out": (embed, hidden),
+        "head": (spec.vocab_size, embed),
     }
+    return shapes.get(role, (hidden,))  # the rest are norms
 
 
-def _some(names: Collection[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(sorted(names)[:3]) + more
+def _map(function: Callable[[Tensor], Tensor], affine: Affine) -> Affine:
+    return Affine(function(affine.weight), None if affine.bias is None else function(affine.bias))

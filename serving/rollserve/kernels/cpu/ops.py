@@ -132,6 +132,7 @@ class PagedAttention:
         self._rotary = (rotary.cos_sin.numpy(), rotary.interleaved) if rotary else (None, False)
         self._scoring = (
             _floats(spec.alibi_slopes),
+            spec.alibi_in_bf16,
             spec.scale,
             spec.softcap or 0,
             spec.window or 0,

@@ -3,27 +3,44 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rollserve.backends.native.families import gpt2, llama
-from rollserve.backends.native.families.base import Config, Family
+from rollserve.backends.native.families import gemma, gpt2, llama, megatron, mpt, opt
+from rollserve.backends.native.families.base import Config, Family, as_written
 from rollserve.backends.native.spec import DecoderSpec
-from rollserve.errors import UnsupportedModelError
+from rollserve.backends.recipe import Recipe
+from rollserve.errors import UnsupportedModelError, describe
 
-FAMILIES = (*llama.FAMILIES, *gpt2.FAMILIES)
+FAMILIES = {
+    model_type: family
+    for module in (gemma, gpt2, llama, megatron, mpt, opt)
+    for family in module.FAMILIES
+    for model_type in (family.name, *family.old_model_types)
+}
 
 
-def recognise(config: Mapping[str, Any]) -> tuple[Family, DecoderSpec]:
+def family_of(config: Mapping[str, Any]) -> Family | None:
+    return FAMILIES.get(config.get("model_type", ""))
+
+
+def spec_of(config: Mapping[str, Any]) -> DecoderSpec:
     """Raises UnsupportedModelError unless we implement all that the config asks for."""
-    model_type = config.get("model_type")
-    family = next((f for f in FAMILIES if model_type in f.model_types), None)
-    if family is None:
+    if (family := family_of(config)) is None:
         raise UnsupportedModelError(
-            f"its model_type is {model_type!r}, and the native families are "
-            + ", ".join(family.name for family in FAMILIES)
+            f"its model_type is {config.get('model_type')!r}, not a native family"
         )
     if unknown := set(config.get("architectures") or ()) - set(family.architectures):
         raise UnsupportedModelError(
             f"its architecture is {', '.join(unknown)}, not {family.architectures[0]}"
         )
     reader = Config(config)
-    reader.require("quantization_config", None)
-    return family, family.describe(reader)
+    reader.require("quantization_config")
+    try:
+        return family.describe(reader)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise UnsupportedModelError(
+            f"its config has a value of the wrong kind ({describe(error)})"
+        ) from None
+
+
+def recipe_of(config: Mapping[str, Any]) -> Recipe:
+    family = family_of(config)
+    return (family.recipe if family else as_written)(Config(config))

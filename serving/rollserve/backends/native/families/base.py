@@ -1,11 +1,11 @@
-"""What a family is, and the reading of config values that several have in common."""
+"""What a family is, and how it reads a config."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rollserve.backends.native.positions import Rope
-from rollserve.backends.native.spec import DecoderSpec
+from rollserve.backends.native.spec import DecoderSpec, Role
+from rollserve.backends.recipe import Recipe
 from rollserve.errors import UnsupportedModelError
 from rollserve.kernels.base import Activation
 
@@ -37,6 +37,13 @@ class Config:
             raise UnsupportedModelError(f"its config has no {keys[0]}")
         return default
 
+    def section(self, *keys: str) -> "Config":
+        return Config(self.get(*keys, default={}))
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """For keys that are absent. One that is null stays so, since that can mean "off"."""
+        return Config({**defaults, **self.values})
+
     def require(self, key: str, *implemented: Any) -> None:
         """Decline unless the value is unset or one that we implement."""
         if (value := self.values.get(key)) is not None and value not in implemented:
@@ -46,18 +53,20 @@ class Config:
         self.require(key, *_ACTIVATIONS)
         return _ACTIVATIONS[self.get(key, default=default)]
 
-    def rope(self, dim: int) -> Rope:
-        # transformers 5 gathers in `rope_parameters` what earlier versions spread about.
-        parameters = Config(self.get("rope_scaling", "rope_parameters", default={}))
-        parameters.require("rope_type", "default")
-        parameters.require("type", "default")
-        base = self.get("rope_theta", default=10000)
-        return Rope(dim, parameters.get("rope_theta", default=base))
+
+def all_but(names: Mapping[Role, str], *roles: Role) -> frozenset[Role]:
+    """For families that have a bias on all that can have one, but for these."""
+    return frozenset(names) - {"embed", "position_embed", "project_in", "project_out", *roles}
+
+
+def as_written(config: Config) -> Recipe:
+    return Recipe(config.values)
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
-    model_types: tuple[str, ...]
     architectures: tuple[str, ...]
     describe: Callable[[Config], DecoderSpec]
+    recipe: Callable[[Config], Recipe] = as_written
+    old_model_types: tuple[str, ...] = ()

@@ -62,6 +62,13 @@ void score(const Pages& pages, const float* queries, Span span, float* scores, i
   }
 }
 
+Vec alibi(const AttentionArgs& a, int64_t head, Ints keys, int32_t query) {
+  const Vec slope = splat(a.alibi_slopes[head]);
+  if (!a.alibi_in_bf16) return slope * __builtin_convertvector(keys - query, Vec);
+  const Vec positions = round_to_bf16(__builtin_convertvector(keys, Vec));
+  return round_to_bf16(round_to_bf16(slope) * positions) * a.scale;
+}
+
 // Replaces the scores in `span` with their unnormalised softmax, and returns its sum.
 float softmax(const AttentionArgs& a, int64_t head, Span span, float* scores) {
   Vec top = splat(-INFINITY);
@@ -69,9 +76,7 @@ float softmax(const AttentionArgs& a, int64_t head, Span span, float* scores) {
     const Ints position = at + lane_numbers();
     Vec s = load(scores + at) * a.scale;
     if (a.softcap) s = a.softcap * tanh(s / a.softcap);
-    if (a.alibi_slopes) {
-      s += a.alibi_slopes[head] * __builtin_convertvector(position - (span.end - 1), Vec);
-    }
+    if (a.alibi_slopes) s += alibi(a, head, position, span.end - 1);
     s = (position >= span.begin) & (position < span.end) ? s : splat(-INFINITY);
     top = s > top ? s : top;
     store(scores + at, s);

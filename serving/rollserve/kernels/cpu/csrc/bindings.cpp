@@ -107,7 +107,7 @@ void py_rotate_and_cache(Floats<2> qkv, Floats<4> keys, Floats<4> values, Indice
 
 void py_attention(Floats<2> qkv, Floats<4> keys, Floats<4> values, Indices positions,
                   Indices cu_seqlens_q, Array<int32_t, 2> block_tables, MaybeFloats<1> alibi_slopes,
-                  float scale, float softcap, int32_t window, Floats<2> out) {
+                  bool alibi_in_bf16, float scale, float softcap, int32_t window, Floats<2> out) {
   const Cache cache = as_cache(keys, values);
   const int64_t tokens = dim(qkv, 0), heads = count_query_heads(qkv, cache);
   const int64_t sequences = dim(block_tables, 0), max_blocks = dim(block_tables, 1);
@@ -119,8 +119,8 @@ void py_attention(Floats<2> qkv, Floats<4> keys, Floats<4> values, Indices posit
   REQUIRE(!alibi_slopes || dim(*alibi_slopes, 0) == heads);
   nb::gil_scoped_release unlocked;
   attention({qkv.data(), cache, positions.data(), cu_seqlens_q.data(), block_tables.data(),
-             data_or_null(alibi_slopes), scale, softcap, window, out.data(), sequences, max_blocks,
-             heads});
+             data_or_null(alibi_slopes), alibi_in_bf16, scale, softcap, window, out.data(),
+             sequences, max_blocks, heads});
 }
 
 // The modules that this CPU and its operating system can run, fastest first.
@@ -156,5 +156,5 @@ EXPANDED_MODULE(MODULE_NAME, m) {
   m.def("embed", py_embed, in, in, in, in, out);
   m.def("norm", py_norm, in, in, maybe, in, in, out);
   m.def("rotate_and_cache", py_rotate_and_cache, out, out, out, in, in, maybe, in);
-  m.def("attention", py_attention, in, in, in, in, in, in, maybe, in, in, in, out);
+  m.def("attention", py_attention, in, in, in, in, in, in, maybe, in, in, in, in, out);
 }

@@ -26,6 +26,12 @@ ALWAYS_INLINE Vec exp(Vec x) {
   return x < -87.f ? Vec{} : polynomial(r, kTaylor) * power;
 }
 
+// To the nearest bf16, ties to even. For finite values only.
+ALWAYS_INLINE Vec round_to_bf16(Vec x) {
+  const Bits bits = (Bits)x;
+  return (Vec)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+}
+
 ALWAYS_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 
 ALWAYS_INLINE Vec tanh(Vec x) { return 2.f * sigmoid(2.f * x) - 1.f; }

@@ -75,6 +75,7 @@ struct AttentionArgs {
   const int32_t* cu_seqlens_q;  // [sequences + 1]
   const int32_t* block_tables;  // [sequences, max_blocks]
   const float* alibi_slopes;    // [heads], or null
+  bool alibi_in_bf16;
   float scale;
   float softcap;   // or 0
   int32_t window;  // or 0

@@ -1,0 +1,122 @@
+"""A tiny config for each native family, and for each option that changes a family's mathematics."""
+
+SIZES = {"hidden_size": 72, "num_hidden_layers": 2, "num_attention_heads": 6}
+LLAMA = SIZES | {"intermediate_size": 100, "num_key_value_heads": 2, "max_position_embeddings": 256}
+GPT2 = {"n_embd": 60, "n_head": 3, "n_layer": 2, "n_positions": 256}
+NEOX = SIZES | {"intermediate_size": 100, "num_attention_heads": 3, "max_position_embeddings": 256}
+OPT = SIZES | {"ffn_dim": 100, "max_position_embeddings": 256, "word_embed_proj_dim": 72}
+MPT = {"d_model": 72, "n_heads": 6, "n_layers": 2, "max_seq_len": 256}
+GEMMA = LLAMA | {"head_dim": 20}
+WINDOW = {"sliding_window": 11}
+LONG = {
+    "type": "longrope",
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.5, 2.0, 3.0, 4.0, 5.0, 6.0],
+}
+
+
+def _scaled(rope_type, **parameters):
+    return "llama", LLAMA | {"rope_scaling": {"rope_type": rope_type, "factor": 4.0, **parameters}}
+
+
+# A name, then the model type and the config that gives it.
+VARIANTS = {
+    "llama": ("llama", LLAMA),
+    "llama-biased": (
+        "llama",
+        LLAMA
+        | {"attention_bias": True, "mlp_bias": True, "head_dim": 20, "tie_word_embeddings": True}
+        | {"rope_theta": 500.0, "hidden_act": "gelu"},
+    ),
+    "rope-linear": _scaled("linear"),
+    "rope-dynamic": _scaled("dynamic"),
+    "rope-llama3": _scaled(
+        "llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
+    ),
+    "rope-yarn": _scaled("yarn", original_max_position_embeddings=64),
+    "rope-yarn-tuned": _scaled(
+        "yarn",
+        original_max_position_embeddings=64,
+        beta_fast=4.0,
+        mscale=2.0,
+        mscale_all_dim=0.5,
+        truncate=False,
+    ),
+    "mistral": ("mistral", LLAMA | WINDOW),
+    "mistral-no-window": ("mistral", LLAMA | {"sliding_window": None}),
+    "qwen2": ("qwen2", LLAMA | WINDOW),
+    "qwen2-window": (
+        "qwen2",
+        LLAMA | WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", GEMMA),
+    "gemma": ("gemma", GEMMA),
+    "gemma2": (
+        "gemma2",
+        GEMMA | WINDOW | {"attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 30},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA
+        | WINDOW
+        | {"num_hidden_layers": 4, "sliding_window_pattern": 3, "query_pre_attn_scalar": 30}
+        | {"rope_local_base_freq": 300.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "phi": ("phi", LLAMA),
+    "phi-qk-norm": ("phi", LLAMA | {"qk_layernorm": True, "partial_rotary_factor": 0.34}),
+    "phi3": ("phi3", LLAMA | WINDOW | {"partial_rotary_factor": 0.5}),
+    "phi3-long": (
+        "phi3",
+        LLAMA
+        | {
+            "max_position_embeddings": 1024,
+            "original_max_position_embeddings": 256,
+            "rope_scaling": LONG,
+        },
+    ),
+    "starcoder2": ("starcoder2", LLAMA | WINDOW),
+    "starcoder2-unbiased": ("starcoder2", LLAMA | {"use_bias": False}),
+    "gpt2": ("gpt2", GPT2),
+    "gpt2-by-depth": (
+        "gpt2",
+        GPT2
+        | {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50, "activation_function": "relu"},
+    ),
+    "bigcode": ("gpt_bigcode", GPT2),
+    "bigcode-multi-head": ("gpt_bigcode", GPT2 | {"multi_query": False}),
+    "gptj": ("gptj", GPT2 | {"rotary_dim": 8}),
+    "neox": ("gpt_neox", NEOX),
+    "neox-sequential": (
+        "gpt_neox",
+        NEOX
+        | {
+            "use_parallel_residual": False,
+            "attention_bias": False,
+            "rotary_pct": 0.5,
+            "rotary_emb_base": 300,
+        },
+    ),
+    "bloom": ("bloom", {"hidden_size": 72, "n_head": 6, "n_layer": 2}),
+    "falcon-7b": ("falcon", SIZES),
+    "falcon-40b": ("falcon", SIZES | {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "falcon-11b": (
+        "falcon",
+        SIZES | {"new_decoder_architecture": True, "num_kv_heads": 3, "num_ln_in_parallel_attn": 1},
+    ),
+    "falcon-rw": (
+        "falcon",
+        SIZES
+        | {
+            "num_attention_heads": 12,
+            "alibi": True,
+            "bias": True,
+            "multi_query": False,
+            "parallel_attn": False,
+        },
+    ),
+    "mpt": ("mpt", MPT),
+    "mpt-clipped": ("mpt", MPT | {"attn_config": {"clip_qkv": 2.0, "softmax_scale": 0.2}}),
+    "opt": ("opt", OPT),
+    "opt-350m": ("opt", OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 40}),
+    "opt-unbiased": ("opt", OPT | {"enable_bias": False, "activation_function": "gelu"}),
+}
