@@ -18,6 +18,8 @@ install: $(INSTALLED) ## Build .venv, with the C++ kernels if there is a compile
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(CSRC)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@$(BIN)/python -c 'from rollserve.kernels.cpu import instruction_sets as built; \
+	  print("CPU kernels:", ", ".join(built()) or "none, for want of a C++ compiler")'
 	touch $@
 
 serve: $(INSTALLED) ## Serve MODEL (a Hub id or a folder) on PORT

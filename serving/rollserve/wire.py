@@ -4,6 +4,8 @@ import struct
 
 import msgspec
 
+from rollserve.report import Report
+
 LENGTH = struct.Struct("!Q")
 
 
@@ -16,6 +18,7 @@ class Load(_Message):
 
     model_dir: str
     properties: dict[str, str]
+    reports: list[Report]  # of earlier workers, so that this one repeats none of their failures
 
 
 class Call(_Message):
@@ -26,6 +29,12 @@ class Call(_Message):
 
 class Cancel(_Message):
     id: str
+
+
+class Progress(_Message):
+    """Sent before each step that might kill the worker, and after it."""
+
+    report: Report
 
 
 class Ready(_Message):
@@ -53,7 +62,7 @@ class Part(_Message):
 
 
 ToWorker = Load | Call | Cancel
-ToFront = Ready | LoadFailed | Head | Part
+ToFront = Progress | Ready | LoadFailed | Head | Part
 
 to_worker: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
 to_front: msgspec.msgpack.Decoder[ToFront] = msgspec.msgpack.Decoder(ToFront)

@@ -99,6 +99,11 @@ def test_a_key_that_does_nothing_is_named(gather, line, warning):
     assert warning in found
 
 
+def test_a_key_that_is_like_none_of_ours_gets_no_suggestion(gather):
+    (found,) = gather("option.colour=teal").warnings()
+    assert found.endswith("only your own handler will see it.")
+
+
 def test_every_bad_value_is_named_with_what_is_allowed(gather):
     configuration = gather("option.dtype=fp12\njob_queue_size=0", OPTION_TRUST_REMOTE_CODE="maybe")
     with pytest.raises(StartupError) as error:

@@ -79,6 +79,19 @@ def test_a_stop_string_across_tokens_never_reaches_the_stream(server, key):
     assert records[-1]["details"]["finish_reason"] == "stop_sequence"
 
 
+def test_a_stop_string_may_name_a_special_token(server):
+    others = list(range(1, tiny.VOCAB_SIZE))  # forbidden at first, which leaves only BOS to choose
+    parameters = {
+        "stop_token_ids": others,
+        "min_new_tokens": 1,
+        "max_new_tokens": 1,
+        "details": True,
+    }
+    assert server.generate(PROMPT, **parameters)["details"]["tokens"][0]["id"] == tiny.BOS
+    response = server.post({"inputs": PROMPT, "parameters": parameters | {"stop": "<s>"}})
+    assert "leave no token to choose" in response.json()["error"]
+
+
 def test_repetition_penalty(server, oracle):
     expected = oracle.text(tiny.TEXT[:150], 30, repetition_penalty=1.8)
     assert expected != oracle.text(tiny.TEXT[:150], 30)
@@ -127,6 +140,8 @@ def test_seeded_replies_repeat_beside_unseeded_ones(server):
 
 
 BAD_REQUESTS = [
+    ({"inputs": "a", "parameters": {"stop_token_ids": [2] * 10**5}}, "at most 1024 items"),
+    ({"inputs": "a", "parameters": {"stop_token_ids": ["x"] * 999}}, "stop_token_ids.0 should be"),
     ({}, "inputs is required"),
     ({"inputs": ""}, "inputs should have at least 1 character"),
     ({"inputs": 5}, "inputs should be a valid string, got 5"),

@@ -106,6 +106,19 @@ def test_ping_fails_once_restarts_have(folder):
         assert server.http.get("/ping").status_code == 503
 
 
+def test_a_worker_that_keeps_dying_unasked_is_not_replaced_forever(tmp_path):
+    handler = """
+        import os, threading
+
+        def handle(inputs):
+            threading.Timer(0.3, os.abort).start()
+    """
+    with Server(model_folder(tmp_path, handler=handler)) as server:
+        server.wait_for_log("No worker will stay up")
+        assert server.log.count("has taken over") == 3
+        assert server.http.get("/ping").status_code == 503
+
+
 def test_a_full_queue_refuses_at_once(folder):
     with Server(folder) as server, ThreadPoolExecutor() as pool:
         held = hold_a_request(server, folder, pool)
@@ -155,6 +168,18 @@ def test_no_worker_outlives_a_front_that_is_killed(folder):
 )
 def test_a_failed_start_ends_the_process_and_says_why(tmp_path, properties, handler, reason):
     assert reason in refusal(model_folder(tmp_path, properties, handler)).rpartition("Error: ")[2]
+
+
+def test_paths_are_relative_to_where_the_user_stands_and_files_there_shadow_nothing(tmp_path):
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "msgspec.py").write_text("raise SystemExit('shadowed')")
+    (tmp_path / "where.py").write_text(
+        "import os\n"
+        "def handle(inputs): print('Found', inputs.get_property('model_id'), os.getenv('HF_HOME'))"
+    )
+    env = {"HF_MODEL_ID": "./weights", "HF_HOME": "hub", "DJL_ENTRY_POINT": f"{tmp_path}/where.py"}
+    with Server(env=env, cwd=tmp_path) as server:
+        assert f"Found {tmp_path}/weights {tmp_path}/hub" in server.log
 
 
 def test_a_port_in_use(folder):

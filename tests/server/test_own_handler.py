@@ -24,6 +24,13 @@ HANDLER = """
         finally:
             state["closed"] = fail_at is None
 
+    def flood():
+        try:
+            for _ in range(1000):
+                yield "x" * 2**20 + "\\n"
+        finally:
+            state["flood_ended_on"] = threading.current_thread().name
+
     def handle(inputs: Input):
         if inputs.is_empty():
             state["warm_up"] = dict(inputs.get_properties(), cwd=os.getcwd())
@@ -55,6 +62,8 @@ HANDLER = """
                 return {}
             case "status":
                 return Output(7)
+            case "flood":
+                return Output().add_stream_content(flood(), None)
             case {"fail_at": fail_at}:
                 return Output().add_stream_content(count(fail_at))
 """
@@ -147,3 +156,11 @@ def test_a_stream_stops_when_its_client_leaves(server):
     with server.http.stream("POST", "/invocations", json={"fail_at": None}) as response:
         assert next(response.iter_lines()) == '{"outputs": 0}'
     assert wait_for(lambda: server.post("state").json()["closed"])
+
+
+def test_a_client_that_stops_reading_holds_neither_the_handler_nor_unbounded_memory(server):
+    with server.http.stream("POST", "/invocations", json="flood") as response:
+        assert server.post("state").json()["flood_ended_on"] == "MainThread"
+        *chunks, last = response.read().splitlines()
+    assert 64 <= len(chunks) < 128
+    assert "behind the stream" in json.loads(last)["error"]

@@ -10,11 +10,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from pathlib import Path
 
 import boto3
 import botocore.config
 import httpx
 
+ROLLSERVE = Path(sys.executable).with_name("rollserve")
 PATIENCE = 240  # seconds before a wait counts as a hang
 
 
@@ -45,12 +47,13 @@ def model_folder(folder, properties="", handler=None):
 
 
 class Server:
-    def __init__(self, *arguments, env=None, wait=True):
+    def __init__(self, *arguments, env=None, cwd=None, wait=True):
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "rollserve", "serve", "--port", "0", *map(str, arguments)],
+            [ROLLSERVE, "serve", "--port", "0", *map(str, arguments)],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
+            cwd=cwd,
             env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1", **(env or {})},
         )
         self.log = ""

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ def fetch_model(settings: Settings, model_dir: Path) -> Path:
     if model_id and not folder.is_dir():
         if not is_hub_id(model_id):
             raise StartupError(
-                f"option.model_id={model_id!r} is neither a folder nor a Hub id (owner/name)."
+                f"option.model_id={model_id!r} is not a Hub id (owner/name), "
+                f"and there is no folder {folder}."
             )
         folder = _download(model_id, settings.revision)
     if not (folder / "config.json").is_file():
@@ -66,10 +68,13 @@ def _download(repo_id: str, revision: str | None) -> Path:
 class _LoggedProgress(tqdm):  # type: ignore[type-arg]
     """The Hub client's bars as log lines. It would hide them where there is no terminal."""
 
+    _logged_at = 0.0  # the client redraws on its own, whatever interval it was given
+
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)
-        super().__init__(*args, **{**options, "disable": False, "mininterval": 5, "delay": 1})
+        super().__init__(*args, **{**options, "disable": False})
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if self.n and msg != "":
+        if self.n and self.unit == "B" and time.monotonic() - _LoggedProgress._logged_at >= 5:
+            _LoggedProgress._logged_at = time.monotonic()
             logger.info("%s", self.format_meter(**{**self.format_dict, "ncols": 0}))

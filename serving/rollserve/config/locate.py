@@ -1,5 +1,6 @@
 """What `rollserve serve` was pointed at: a model folder, a model on the Hub, or both."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Deployment:
         if target is None:
             model_dir = next(filter(_holds_a_model, (SAGEMAKER_MODEL_DIR, Path.cwd())), None)
         elif (path := Path(target).expanduser()).is_dir():
-            model_dir = path.resolve()
+            model_dir = _unwrap(path.resolve())
         elif path.exists():
             raise StartupError(f"{target} is a file. Give the folder that holds the model.")
         elif is_hub_id(target):
@@ -42,6 +43,12 @@ class Deployment:
 
         configuration = Configuration.gather(model_dir, environ, flags)
         settings = configuration.settings()
+        if not model_dir and settings.model_id and Path(settings.model_id).is_dir():
+            # With no model folder to be relative to, it is relative to where the user stands.
+            configuration = configuration.replacing(
+                "model_id", str(Path(settings.model_id).resolve())
+            )
+            settings = configuration.settings()
         if not (settings.model_id or settings.entry_point or _holds_a_model(model_dir)):
             raise StartupError(
                 f"Nothing to serve in {model_dir or Path.cwd()}. Give a Hub id, or a folder with "
@@ -56,6 +63,16 @@ class Deployment:
         spelt = (re.sub(r"\W", "_", name) for name in given if name)
         names = ("model", self.settings.served_model_name, *given, *spelt)
         return [name for name in dict.fromkeys(names) if name]
+
+
+def _unwrap(folder: Path) -> Path:
+    """An archive is often made of the model's folder, and not of its contents."""
+    if _holds_a_model(folder):
+        return folder
+    inner = [
+        child for child in folder.iterdir() if os.access(child, os.X_OK) and _holds_a_model(child)
+    ]
+    return inner[0] if len(inner) == 1 else folder
 
 
 def _holds_a_model(folder: Path | None) -> bool:

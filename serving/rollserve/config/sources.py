@@ -4,7 +4,7 @@ import difflib
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollserve.config.properties import read_properties, tidy
@@ -74,6 +74,9 @@ class Configuration:
                 properties.setdefault(name, Property(value, source, written))
         return cls(properties)
 
+    def replacing(self, key: str, value: str) -> "Configuration":
+        return Configuration({**self.properties, key: replace(self.properties[key], value=value)})
+
     def values(self) -> dict[str, str]:
         return {key: entry.value for key, entry in self.properties.items()}
 
@@ -92,8 +95,8 @@ class Configuration:
                 found.append(f"{where} is {entry.value}; the handler runs in one Python process.")
             elif key not in KNOWN and key not in ALIASES:
                 found.append(
-                    f"{where} is not a rollserve setting, so only your own handler will see it. "
-                    f"The nearest is {_nearest(key)}."
+                    f"{where} is not a rollserve setting, so only your own handler will see it."
+                    + "".join(f" The nearest is {name}." for name in _nearest(key))
                 )
         return found
 
@@ -138,8 +141,9 @@ def _candidates(
     yield from named(_LAST_RESORTS)
 
 
-def _nearest(key: str) -> str:
+def _nearest(key: str) -> list[str]:
+    """The key that was probably meant, if any is near."""
     by_lower_case = {known.lower(): known for known in KNOWN}
     stem = key.lower().rpartition(".")[2] or key
-    (match,) = difflib.get_close_matches(stem, by_lower_case, n=1, cutoff=0)
-    return full_name(by_lower_case[match])
+    matches = difflib.get_close_matches(stem, by_lower_case, n=1)
+    return [full_name(by_lower_case[match]) for match in matches]

@@ -12,6 +12,8 @@ class Tokenizer:
         added = getattr(pretrained, "added_tokens_decoder", {})
         marked = (token_id for token_id, token in added.items() if token.special)
         self.special_ids = frozenset([*pretrained.all_special_ids, *marked])
+        names = pretrained.convert_ids_to_tokens(list(self.special_ids))
+        self.special_tokens: dict[str, int] = dict(zip(names, self.special_ids, strict=True))
         # How many tokens, such as BOS, it puts before any text. Asking it to truncate instead would
         # change its state under the other threads.
         bare, framed = self._encode("a", add_special_tokens=False), self._encode("a")

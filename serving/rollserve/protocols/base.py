@@ -10,6 +10,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
+    StrictInt,
     ValidationError,
     model_validator,
 )
@@ -19,6 +20,7 @@ from rollserve.engine.types import Request, SamplingParams, TokenEvent
 from rollserve.errors import RequestError
 
 MAX_STOP_STRINGS = 64
+MAX_STOP_TOKENS = 1024
 MAX_STOP_LENGTH = 1024
 
 
@@ -70,9 +72,11 @@ Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_boo
 One = Annotated[Integer, AfterValidator(_only_one)]
 StopStrings = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
-    Field(max_length=MAX_STOP_STRINGS),
+    Field(max_length=MAX_STOP_STRINGS, fail_fast=True),
     BeforeValidator(_listed),
 ]
+# Checked without a call to Python, or an error, for each: a body can hold millions.
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 SchemaT = TypeVar("SchemaT", bound="Schema")
 
 
@@ -99,7 +103,8 @@ def _explain(detail: Any) -> str:
     message = detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "model_type":
         message = "Input should be an object"
-    given = json.dumps(detail["input"])
+    given = detail["input"]
+    given = json.dumps(given[:60] if isinstance(given, list | str) else given)
     given = given if len(given) <= 60 else given[:57] + "..."
     subject, _, rest = message.partition(" should ")
     return f"{field} should {rest}, got {given}" if rest else f"{field}: {subject}, got {given}"
@@ -117,7 +122,7 @@ class Parameters(Schema):
     frequency_penalty: Annotated[Number, Field(ge=-2, le=2)] = 0.0
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: StopStrings = []
-    stop_token_ids: list[Integer] = []
+    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_TOKENS)] = []
     include_stop_str_in_output: bool = False
     n: One = 1
     best_of: One = 1
@@ -138,6 +143,8 @@ class Parameters(Schema):
         sampling = self.model_dump(include=set(SamplingParams.__annotations__), exclude_none=True)
         if not sample:
             sampling["temperature"] = 0.0
+        stops = [stop for stop in (*self.stop, *more_stops) if stop]
+        special = model.tokenizer.special_tokens  # which have no text for a stop string to match
         return Request(
             prompt,
             # A reply that reaches the end of the context ends there, for its length, as in LMI.
@@ -145,8 +152,10 @@ class Parameters(Schema):
             SamplingParams(**sampling),
             min_new_tokens,
             eos_token_ids=frozenset() if ignore_eos else model.eos_token_ids,
-            stop_token_ids=frozenset(self.stop_token_ids),
-            stop_strings=[stop for stop in (*self.stop, *more_stops) if stop],
+            stop_token_ids=frozenset(
+                [*self.stop_token_ids, *(special[s] for s in stops if s in special)]
+            ),
+            stop_strings=stops,
             include_stop=self.include_stop_str_in_output,
             logprobs=logprobs,
         )

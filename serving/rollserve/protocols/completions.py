@@ -9,10 +9,10 @@ from pydantic import Field, TypeAdapter, ValidationError, field_validator
 from rollserve import framing
 from rollserve.engine.types import TokenEvent
 from rollserve.errors import RequestError
-from rollserve.protocols.base import Integer, ModelCard, Parameters, Schema, encode_prompt
+from rollserve.protocols.base import Integer, ModelCard, Parameters, Schema, TokenIds, encode_prompt
 
 _FINISH_REASONS = {"length": "length", "eos_token": "stop", "stop_sequence": "stop", None: None}
-_Prompt = Annotated[str, Field(min_length=1)] | list[Integer]
+_Prompt = Annotated[str, Field(min_length=1)] | TokenIds
 _PROMPT: TypeAdapter[str | list[int]] = TypeAdapter(_Prompt)
 
 

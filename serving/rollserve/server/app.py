@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 
+import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
@@ -28,6 +29,13 @@ def create_app(supervisor: Supervisor, model_names: Sequence[str]) -> FastAPI:
         """200 while requests will be answered, which includes a restart that they wait out."""
         code, status = _HEALTH[supervisor.state]
         return JSONResponse({model_names[0]: {"status": status}}, code)
+
+    @app.get("/info")
+    async def info() -> Response:
+        """How the model is served, and each way that was tried, with the result of its proof."""
+        report = next(reversed(supervisor.reports.values()), None)
+        about = {"version": app.version, "state": supervisor.state}
+        return JSONResponse(about | (msgspec.to_builtins(report) if report else {}))
 
     @app.post("/invocations")
     async def invocations(request: Request) -> Response:

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from rollserve import framing, wire
 from rollserve.messages.input import ROUTE
 from rollserve.server.supervisor import Supervisor, UnavailableError
-from rollserve.server.worker_process import Messages, WorkerDiedError
+from rollserve.server.worker_process import BrokenReplyError, Messages
 
 MAX_BODY_BYTES = 64 << 20  # as in LMI
 
@@ -116,7 +116,7 @@ class Invocation(Response):
         try:
             async for chunk in reply.rest:
                 await write(chunk)
-        except WorkerDiedError as error:
+        except BrokenReplyError as error:
             last = framing.stream_error(str(error), 500, reply.headers)
         await write(last, more=False)
 
@@ -126,7 +126,7 @@ async def _first_reply(messages: Messages) -> Reply:
         head = await anext(messages)
     except UnavailableError as error:
         return Reply.error(503, "WlmCapacityException", str(error))
-    except WorkerDiedError as error:
+    except BrokenReplyError as error:
         return Reply.error(500, "EngineException", str(error))
     assert isinstance(head, wire.Head)
     rest = (part.data async for part in messages if part.data) if head.more else None

@@ -5,14 +5,11 @@ import contextlib
 import logging
 import signal
 import socket
-import tempfile
 import time
-from pathlib import Path
 
 import uvicorn
 import uvloop
 
-from rollserve import wire
 from rollserve.config.locate import Deployment
 from rollserve.errors import StartupError
 from rollserve.server.app import create_app
@@ -26,21 +23,17 @@ _KEEP_ALIVE_SECONDS = 75  # longer than proxies keep theirs, so that we never cl
 
 def run(deployment: Deployment, host: str, port: int) -> None:
     """Serve until told to stop. Raises StartupError if the model does not load."""
-    # uvicorn raises a signal again once it has drained, which would skip our own cleaning up.
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: None)
-    with _listen(host, port) as listener, tempfile.TemporaryDirectory(prefix="rollserve-") as empty:
-        uvloop.run(_serve(deployment, deployment.model_dir or Path(empty), listener))
+    with _listen(host, port) as listener:
+        uvloop.run(_serve(deployment, listener))
 
 
-async def _serve(deployment: Deployment, model_dir: Path, listener: socket.socket) -> None:
+async def _serve(deployment: Deployment, listener: socket.socket) -> None:
     began = time.monotonic()
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     logger.info("Listening on %s", url)
 
-    load = wire.Load(str(model_dir), deployment.configuration.values())
-    supervisor = Supervisor(load, deployment.settings)
+    supervisor = Supervisor(deployment)
     server = uvicorn.Server(
         uvicorn.Config(
             create_app(supervisor, deployment.names),
@@ -49,9 +42,12 @@ async def _serve(deployment: Deployment, model_dir: Path, listener: socket.socke
             lifespan="off",
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
+            timeout_graceful_shutdown=_DRAIN_SECONDS + 3,  # for clients that have stopped reading
         )
     )
+    # uvicorn raises a signal again once it has drained, which must not skip our cleaning up.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, server.handle_exit)
 
     async def supervise() -> None:
         try:
@@ -62,10 +58,20 @@ async def _serve(deployment: Deployment, model_dir: Path, listener: socket.socke
             server.should_exit = True
             raise
 
+    async def limit_the_drain() -> None:
+        while not server.should_exit:
+            await asyncio.sleep(0.1)
+        if count := supervisor.num_calls:
+            logger.info("Stopping, with %d s for %d requests to finish", _DRAIN_SECONDS, count)
+        await asyncio.sleep(_DRAIN_SECONDS)
+        supervising.cancel()  # which ends each reply that is left with an error in its own framing
+
     supervising = asyncio.create_task(supervise())
+    limiting = asyncio.create_task(limit_the_drain())
     try:
         await server.serve([listener])
     finally:
+        limiting.cancel()
         supervising.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await supervising

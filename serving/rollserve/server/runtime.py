@@ -10,7 +10,7 @@ from rollserve import framing
 from rollserve.sagemaker import eventstream
 from rollserve.server.invocation import Invocation, Reply
 from rollserve.server.supervisor import Supervisor
-from rollserve.server.worker_process import WorkerDiedError
+from rollserve.server.worker_process import BrokenReplyError
 
 _SAGEMAKER = "x-amzn-sagemaker-"
 _MAX_ORIGINAL_MESSAGE = 2048
@@ -49,7 +49,7 @@ async def _buffer(reply: Reply) -> Reply:
     try:
         if reply.rest:
             chunks += [chunk async for chunk in reply.rest]
-    except WorkerDiedError as error:
+    except BrokenReplyError as error:
         return _model_error(Reply.error(500, "EngineException", str(error)))
     if reply.code >= 400:
         return _model_error(Reply(reply.code, {}, b"".join(chunks)))
@@ -64,7 +64,7 @@ async def _frame(reply: Reply) -> Reply:
         try:
             async for chunk in rest:
                 yield eventstream.payload_part(chunk)
-        except WorkerDiedError as error:
+        except BrokenReplyError as error:
             yield eventstream.stream_broken(str(error))
 
     headers = _returned(reply, "X-Amzn-SageMaker-Content-Type")

@@ -2,18 +2,24 @@
 
 import asyncio
 import logging
+import tempfile
+import time
 from collections.abc import Callable
 from contextlib import aclosing
 from typing import Literal
 
 from rollserve import wire
-from rollserve.config.settings import Settings
+from rollserve.config.locate import Deployment
 from rollserve.errors import StartupError
-from rollserve.server.worker_process import Messages, WorkerProcess
+from rollserve.report import Report
+from rollserve.server.worker_process import LoadCrashedError, Messages, WorkerProcess
 
 logger = logging.getLogger(__name__)
 
-_RESTART_DELAYS = (0, 1, 3)  # seconds before each attempt to replace a dead worker
+# Seconds before each attempt to replace a dead worker. The count starts afresh only when one has
+# answered a request or lived a while, so that one which dies as it starts is not tried forever.
+_RESTART_DELAYS = (0, 1, 3)
+_PROBATION_SECONDS = 60
 
 State = Literal["loading", "serving", "restarting", "failed"]
 
@@ -23,38 +29,69 @@ class UnavailableError(Exception):
 
 
 class Supervisor:
-    def __init__(self, load: wire.Load, settings: Settings) -> None:
+    def __init__(self, deployment: Deployment) -> None:
         self.state: State = "loading"
-        self._load = load
-        self._settings = settings
+        self.reports: dict[str, Report] = {}  # by model, since a handler may load several
+        self.num_calls = 0
+        self._deployment = deployment
+        self._settings = deployment.settings
+        self._empty_folder = tempfile.TemporaryDirectory(prefix="rollserve-")  # for a bare Hub id
         self._worker: WorkerProcess | None = None
         self._settled = asyncio.Event()  # clear during a restart, which requests wait out
-        self._num_calls = 0
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        """Raises StartupError if the first worker fails. Returns if a later one cannot start."""
+        """Raises StartupError if the first worker fails. Returns if later ones keep failing."""
         try:
-            worker: WorkerProcess | None = await self._start()
+            worker: WorkerProcess | None = await self.start()
             on_ready()
+            delays = list(_RESTART_DELAYS)
             while worker:
                 self._enter("serving")
+                began = time.monotonic()
                 await worker.relay()
                 self._enter("restarting")
-                logger.error("Worker %d %s. Starting another.", worker.pid, await worker.stop())
-                worker = await self._restart()
-            logger.error("No worker will start. /ping now fails, so that we are replaced.")
+                logger.error("Worker %d %s", worker.pid, await worker.stop())
+                if worker.has_answered or time.monotonic() - began > _PROBATION_SECONDS:
+                    delays = list(_RESTART_DELAYS)
+                worker = await self._restart(delays)
+            logger.error("No worker will stay up. /ping now fails, so that we are replaced.")
         finally:
-            self._enter("failed")
-            if self._worker:
-                await self._worker.stop()
+            await self.stop()
+
+    async def start(self) -> WorkerProcess:
+        """A worker with the model loaded. Each one that dies on a rung rules that rung out."""
+        seconds = self._settings.model_loading_timeout
+        model_dir = str(self._deployment.model_dir or self._empty_folder.name)
+        properties = self._deployment.configuration.values()
+        while True:
+            worker = self._worker = await WorkerProcess.spawn(self._keep)
+            logger.info("Worker %d is loading the model", worker.pid)
+            load = wire.Load(model_dir, properties, list(self.reports.values()))
+            try:
+                await asyncio.wait_for(worker.load(load), seconds)
+            except asyncio.TimeoutError:
+                raise StartupError(
+                    f"The model did not load in {seconds} s. Raise option.model_loading_timeout."
+                ) from None
+            except LoadCrashedError as crash:
+                if crash.out_of_memory or not self._blame_a_rung(crash):
+                    raise
+            else:
+                return worker
+
+    async def stop(self) -> None:
+        self._enter("failed")
+        if self._worker:
+            await self._worker.stop("The server stopped")
+        self._empty_folder.cleanup()
 
     async def call(self, call: wire.Call) -> Messages:
         queue_size = self._settings.job_queue_size
-        if self._num_calls >= queue_size + self._settings.max_rolling_batch_size:
+        if self.num_calls >= queue_size + self._settings.max_rolling_batch_size:
             raise UnavailableError(f"The queue is full (job_queue_size={queue_size}). Try later.")
         if self.state == "loading":
             raise UnavailableError("The model is still loading. Wait until /ping answers 200.")
-        self._num_calls += 1
+        self.num_calls += 1
         try:
             await self._settled.wait()
             if self.state != "serving" or self._worker is None:
@@ -63,7 +100,7 @@ class Supervisor:
                 async for message in messages:
                     yield message
         finally:
-            self._num_calls -= 1
+            self.num_calls -= 1
 
     def _enter(self, state: State) -> None:
         self.state = state
@@ -72,25 +109,28 @@ class Supervisor:
         else:
             self._settled.set()
 
-    async def _start(self) -> WorkerProcess:
-        worker = self._worker = await WorkerProcess.spawn()
-        logger.info("Worker %d is loading the model", worker.pid)
-        seconds = self._settings.model_loading_timeout
-        try:
-            await asyncio.wait_for(worker.load(self._load), seconds)
-        except asyncio.TimeoutError:
-            raise StartupError(
-                f"The model did not load in {seconds} s. Raise option.model_loading_timeout."
-            ) from None
-        return worker
+    def _keep(self, report: Report) -> None:
+        self.reports[report.model_id] = report
 
-    async def _restart(self) -> WorkerProcess | None:
-        for delay in _RESTART_DELAYS:
-            await asyncio.sleep(delay)
+    def _blame_a_rung(self, crash: LoadCrashedError) -> bool:
+        for attempt in (attempt for report in self.reports.values() for attempt in report.rungs):
+            if attempt.result == "running":
+                attempt.result = "crashed"
+                attempt.reason = f"the worker {crash.fate} in the {attempt.step} step"
+                logger.warning("%s crashed: %s", attempt.name, attempt.reason)
+                return True
+        return False
+
+    async def _restart(self, delays: list[int]) -> WorkerProcess | None:
+        while delays:
+            await asyncio.sleep(delays.pop(0))
             try:
-                return await self._start()
+                worker = await self.start()
             except StartupError as error:
                 logger.error("%s", error)
                 assert self._worker
                 await self._worker.stop()
+            else:
+                logger.info("Worker %d has taken over", worker.pid)
+                return worker
         return None

@@ -6,16 +6,65 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
+from pathlib import Path
 
 from rollserve import wire
 from rollserve.errors import StartupError
+from rollserve.report import Report
 
 Messages = AsyncGenerator[wire.Head | wire.Part, None]
 
+MAX_BACKLOG_BYTES = 64 << 20  # of a stream, that its client has yet to read
+_MESSAGE_OVERHEAD_BYTES = 256
 
-class WorkerDiedError(Exception):
-    pass
+# Not `-m`, under which a `random.py` in the user's directory would shadow Python's.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "from rollserve.worker.main import main; main()"
+)
+_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME")
+
+
+class BrokenReplyError(Exception):
+    """The rest of a reply will never come."""
+
+
+class LoadCrashedError(StartupError):
+    def __init__(self, status: int) -> None:
+        self.fate = _describe_exit(status)
+        self.out_of_memory = status == -signal.SIGKILL
+        super().__init__(f"The worker {self.fate} while it loaded the model.")
+
+
+class _Mailbox:
+    """A call's messages, on their way to its client. Bounded, since a slow one holds up nobody."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[wire.Head | wire.Part | BrokenReplyError] = asyncio.Queue()
+        self._backlog = 0
+
+    def put(self, message: wire.Head | wire.Part) -> bool:
+        """False if the client is too far behind, and its reply has been broken off."""
+        if self._backlog > MAX_BACKLOG_BYTES:
+            self.fail(f"The client fell more than {MAX_BACKLOG_BYTES} bytes behind the stream.")
+            return False
+        self._backlog += _cost(message)
+        self._queue.put_nowait(message)
+        return True
+
+    def fail(self, reason: str) -> None:
+        self._queue.put_nowait(BrokenReplyError(reason))
+
+    async def get(self) -> wire.Head | wire.Part:
+        if isinstance(message := await self._queue.get(), BrokenReplyError):
+            raise message
+        self._backlog -= _cost(message)
+        return message
+
+
+def _cost(message: wire.Head | wire.Part) -> int:
+    return len(message.data) + _MESSAGE_OVERHEAD_BYTES if isinstance(message, wire.Part) else 0
 
 
 class WorkerProcess:
@@ -24,26 +73,33 @@ class WorkerProcess:
         process: asyncio.subprocess.Process,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
+        on_report: Callable[[Report], None],
     ) -> None:
+        self.has_answered = False
         self._process = process
         self._reader = reader
         self._writer = writer
-        self._replies: dict[str, asyncio.Queue[wire.Head | wire.Part | WorkerDiedError]] = {}
+        self._on_report = on_report
+        self._mailboxes: dict[str, _Mailbox] = {}
         # A child that the handler forked can hold the socket open after the worker has died.
         self._exit = asyncio.create_task(process.wait())
         self._exit.add_done_callback(lambda _: self._kill_group())
 
     @classmethod
-    async def spawn(cls) -> "WorkerProcess":
+    async def spawn(cls, on_report: Callable[[Report], None]) -> "WorkerProcess":
+        # The worker moves into the model folder, from where relative paths would lead elsewhere.
+        caches = {v: Path(os.environ[v]).expanduser() for v in _CACHE_VARIABLES if os.getenv(v)}
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-u", "-m", "rollserve.worker", str(theirs.fileno())),
+                *(sys.executable, "-u", "-c", _BOOTSTRAP, str(theirs.fileno())),
                 stdin=asyncio.subprocess.DEVNULL,
+                stdout=sys.stderr,  # the log; standard output is for a command's own results
+                env=os.environ | {name: str(path.absolute()) for name, path in caches.items()},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the front, which lets requests finish
             )
-        return cls(process, *await asyncio.open_unix_connection(sock=ours))
+        return cls(process, *await asyncio.open_unix_connection(sock=ours), on_report)
 
     @property
     def pid(self) -> int:
@@ -55,54 +111,58 @@ class WorkerProcess:
             case wire.LoadFailed(reason):
                 raise StartupError(reason)
             case None:
-                raise StartupError(f"The worker {await self.stop()} while it loaded the model.")
+                await self.stop()
+                raise LoadCrashedError(self._exit.result())
 
     async def relay(self) -> None:
         """Pass replies to their callers until the worker dies."""
         while message := await self._receive():
             assert isinstance(message, wire.Head | wire.Part)
-            if replies := self._replies.get(message.id):
-                replies.put_nowait(message)
+            self.has_answered |= not message.more
+            if (mailbox := self._mailboxes.get(message.id)) and not mailbox.put(message):
+                self._cancel(message.id)
 
     async def call(self, call: wire.Call) -> Messages:
         """A Head, then any Parts. Closing this early cancels the call."""
-        replies = self._replies[call.id] = asyncio.Queue()
-        more = True
+        mailbox = self._mailboxes[call.id] = _Mailbox()
         try:
             self._send(call)
-            while more:
-                if isinstance(message := await replies.get(), WorkerDiedError):
-                    raise message
-                more = message.more
+            while (message := await mailbox.get()).more:
                 yield message
+            self._mailboxes.pop(call.id, None)
+            yield message
         finally:
-            del self._replies[call.id]
-            if more:
-                self._send(wire.Cancel(call.id))
+            self._cancel(call.id)
 
-    async def stop(self) -> str:
+    async def stop(self, reason: str | None = None) -> str:
         """End the worker and fail its calls. Returns how it ended."""
         self._writer.close()  # which a healthy worker takes as its cue
         await asyncio.wait([self._exit], timeout=2)
         if not self._exit.done():
             self._kill_group()
         fate = _describe_exit(await asyncio.shield(self._exit))
-        for replies in self._replies.values():
-            replies.put_nowait(
-                WorkerDiedError(f"The worker {fate} during this request. Try again.")
-            )
+        for mailbox in self._mailboxes.values():
+            mailbox.fail(f"{reason or f'The worker {fate}'} during this request. Try again.")
         return fate
+
+    def _cancel(self, call_id: str) -> None:
+        if self._mailboxes.pop(call_id, None):
+            self._send(wire.Cancel(call_id))
 
     def _send(self, message: wire.ToWorker) -> None:
         if not self._writer.is_closing():
             self._writer.write(wire.encode(message))
 
     async def _receive(self) -> wire.ToFront | None:
-        try:
-            (size,) = wire.LENGTH.unpack(await self._reader.readexactly(wire.LENGTH.size))
-            return wire.to_front.decode(await self._reader.readexactly(size))
-        except (asyncio.IncompleteReadError, ConnectionError):
-            return None
+        while True:
+            try:
+                (size,) = wire.LENGTH.unpack(await self._reader.readexactly(wire.LENGTH.size))
+                message = wire.to_front.decode(await self._reader.readexactly(size))
+            except (asyncio.IncompleteReadError, ConnectionError):
+                return None
+            if not isinstance(message, wire.Progress):
+                return message
+            self._on_report(message.report)
 
     def _kill_group(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
@@ -79,11 +79,15 @@ class Calls:
         except BaseException as error:
             self._reply(call_id, _failure(call_id, error), turn)
         del self._turns[call_id]
-        if output.finalize_function:
+        # An abandoned generator has `finally` blocks to run, and they too are the user's code.
+        stream = output.stream_content
+        if isinstance(stream, Generator) or output.finalize_function:
             borrowed = not turn.held
             if borrowed:
                 turn.take()
             try:
+                if isinstance(stream, Generator):
+                    stream.close()
                 output.execute_finalize()
             except BaseException:
                 logger.exception("Finalizing request %s failed", call_id)

@@ -1,4 +1,4 @@
-"""Started by the front as `python -m rollserve.worker FD`, where FD is a socket to it."""
+"""The worker's main(). Its one argument is the descriptor of a socket to the front."""
 
 import logging
 import os
@@ -11,6 +11,7 @@ from typing import NoReturn
 from rollserve import wire
 from rollserve.errors import StartupError, describe
 from rollserve.logs import configure_logging
+from rollserve.report import journal
 from rollserve.worker.calls import Calls
 from rollserve.worker.handler import Handler
 
@@ -53,6 +54,7 @@ def main() -> None:
     channel = Channel(int(sys.argv[1]))
     load = channel.receive()
     assert isinstance(load, wire.Load)
+    journal.connect(load.reports, lambda report: channel.send(wire.Progress(report)))
     calls = Calls(channel.send)
     threading.Thread(
         target=_listen, args=(channel, calls), name="rollserve-front", daemon=True
@@ -88,7 +90,3 @@ def _exit(status: int) -> NoReturn:
     """Leave at once: a handler may be in the middle of anything, or have threads of its own."""
     sys.stdout.flush()
     os._exit(status)
-
-
-if __name__ == "__main__":
-    main()

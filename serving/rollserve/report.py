@@ -1,0 +1,86 @@
+"""The account of a model's loading, which `/info` and `rollserve check` show.
+
+The front keeps it, because the worker that writes it may not live to tell what killed it.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+Step = Literal["load", "kernels", "reference", "batching"]
+
+
+class Check(Struct):
+    """One step of the proof. `error` is relative, and 0 means identical."""
+
+    step: Step
+    result: Literal["passed", "failed", "not compared", "not run"]
+    detail: str
+    error: float | None = None
+    tolerance: float | None = None
+
+
+class Attempt(Struct):
+    """One rung of the ladder: a way to serve the model, and what came of trying it."""
+
+    backend: Literal["native", "transformers"]
+    batching: Literal["paged", "merged", "one by one", "uncached"]
+    kernels: str  # an instruction set, or "torch"
+    result: Literal["running", "passed", "failed", "declined", "crashed"] = "running"
+    step: Step = "load"  # the last that began
+    reason: str = ""
+    error: float | None = None  # the largest of its checks'
+    proof_seconds: float = 0.0
+    checks: list[Check] = []
+
+    @property
+    def name(self) -> str:
+        batching = "" if self.backend == "native" else f", {self.batching}"
+        return f"{self.backend}{batching} ({self.kernels})"
+
+
+class Memory(Struct):
+    """In bytes."""
+
+    available: int
+    weights: int
+    kv_cache: int = 0
+
+
+class Report(Struct):
+    """A field is None until start-up gets as far as knowing it."""
+
+    model_id: str  # as the settings name it
+    folder: str | None = None
+    family: str | None = None
+    backend: str | None = None
+    kernels: str | None = None
+    device: str | None = None
+    max_model_len: int | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None  # "renders", "none", or why it fails
+    memory: Memory | None = None
+    warnings: list[str] = []
+    rungs: list[Attempt] = []
+
+
+class Journal:
+    """The worker's end. Outside a server it remembers nothing, and tells nobody."""
+
+    def __init__(self) -> None:
+        self.connect([], lambda report: None)
+
+    def connect(self, earlier: Iterable[Report], publish: Callable[[Report], None]) -> None:
+        self._earlier = {report.model_id: report for report in earlier}
+        self.publish = publish
+
+    def open(self, model_id: str) -> Report:
+        """A new report, which keeps an earlier worker's files and the rungs that failed it."""
+        if (earlier := self._earlier.get(model_id)) is None:
+            return Report(model_id)
+        lost = [attempt for attempt in earlier.rungs if attempt.result not in ("passed", "running")]
+        return Report(model_id, earlier.folder, rungs=lost)
+
+
+journal = Journal()
