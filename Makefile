@@ -8,7 +8,7 @@ CSRC := $(wildcard serving/rollserve/kernels/cpu/csrc/*)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help install serve test lint format bench clean
+.PHONY: help install serve test lint format bench sweep clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -42,6 +42,9 @@ format: $(INSTALLED) ## Format the Python and the C++
 
 bench: $(INSTALLED) ## Measure rollserve beside transformers' generate
 	$(BIN)/python benchmarks/versus_generate.py $(MODEL)
+
+sweep: $(INSTALLED) ## Serve a tiny model of every causal architecture in transformers
+	$(BIN)/python -m tests.sweep $(ONLY)
 
 clean: ## Remove .venv and the tools' caches
 	rm -rf .venv .hypothesis .*_cache

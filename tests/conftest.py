@@ -8,6 +8,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    USE_HUB_KERNELS="NO",
     NO_PROXY="127.0.0.1,localhost",
 )
 

@@ -23,6 +23,18 @@ class CancelledError(Exception):
     """Nobody wants this reply any more."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has an error of its own for a GPU's memory, and only a message for the host's."""
+    from_torch = type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error)
+    return isinstance(error, MemoryError) or from_torch
+
+
+def is_fatal(error: BaseException) -> bool:
+    """Whether any other way of loading the model would fail too."""
+    explained = isinstance(error, StartupError) and not isinstance(error, UnsupportedModelError)
+    return explained or is_out_of_memory(error)
+
+
 def some(names: Collection[str]) -> str:
     """The first few of many names."""
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""

@@ -27,7 +27,7 @@ def progress(items: Collection[T], task: str) -> Iterator[T]:
     if sys.stderr.isatty():
         yield from tqdm(items, desc=task, leave=False)
         return
-    logged_at = float("-inf")
+    logged_at = time.monotonic() - 4  # nothing for what takes under a second
     for done, item in enumerate(items):
         if time.monotonic() - logged_at >= 5:
             logger.info("%s: %d of %d", task, done + 1, len(items))

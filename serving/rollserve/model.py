@@ -6,12 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rollserve.config.fetch import fetch_model
 from rollserve.config.settings import Settings
 from rollserve.config.sources import Configuration
 from rollserve.dispatch.start import start_engine
 from rollserve.messages import Input, Output
-from rollserve.protocols.base import ModelCard
 from rollserve.protocols.respond import respond
 
 logger = logging.getLogger(__name__)
@@ -23,25 +21,15 @@ class Service:
     initialized = False
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
-        """Load the model that the warm-up call's properties describe."""
-        settings = Settings.parse(properties)
-        folder = fetch_model(settings, Path(properties.get("model_dir", ".")))
-        started = start_engine(folder, settings)
-        self.tokenizer = started.tokenizer.pretrained
-        self._engine = started.engine
-        self._card = ModelCard(
-            settings.served_model_name or settings.model_id or folder.name,
-            started.tokenizer,
-            started.vocab_size,
-            started.max_model_len,
-            started.eos_token_ids,
-            settings.output_formatter,
-        )
+        """Load the model that the warm-up call's properties name, and prove a backend for it."""
+        model_dir = Path(properties.get("model_dir", "."))
+        self._model = start_engine(model_dir, Settings.parse(properties))
+        self.tokenizer = self._model.card.tokenizer.pretrained
         self.initialized = True
 
     def inference(self, inputs: Input) -> Output:
         """Add a request to the batch, and return at once. The Output's body is still to come."""
-        return respond(inputs, self._card, self._engine)
+        return respond(inputs, self._model.card, self._model.engine)
 
 
 _service = Service()

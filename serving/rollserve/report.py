@@ -3,10 +3,13 @@
 The front keeps it, because the worker that writes it may not live to tell what killed it.
 """
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import Literal
 
 from msgspec import Struct
+
+logger = logging.getLogger(__name__)
 
 Step = Literal["load", "kernels", "reference", "batching"]
 
@@ -63,6 +66,11 @@ class Report(Struct):
     memory: Memory | None = None
     warnings: list[str] = []
     rungs: list[Attempt] = []
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            logger.warning("%s", message)
 
 
 class Journal:

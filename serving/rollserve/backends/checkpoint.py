@@ -1,6 +1,8 @@
 """A model folder's config and tensors, read without running any of its code."""
 
 import json
+import tempfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -24,6 +26,8 @@ class Entry(NamedTuple):
 
 
 class Checkpoint:
+    is_view = False  # whether it shows something other than the files in its folder
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = _read_json(folder / "config.json")
@@ -43,7 +47,7 @@ class Checkpoint:
         entries: dict[str, Entry] = {}
         for file in self._files():
             with _reading(file):
-                entries.update(_list_tensors(file))
+                entries.update(_list_tensors(self._mappable(file)))
         return entries
 
     def read(self, name: str) -> Tensor:
@@ -55,6 +59,18 @@ class Checkpoint:
             with safe_open(file, framework="pt") as tensors:
                 tensor: Tensor = tensors.get_tensor(name)
                 return tensor
+
+    def _mappable(self, file: Path) -> Path:
+        """torch's format before 1.6 can only be read whole, so it is rewritten once, on disk."""
+        if file.suffix == ".safetensors" or zipfile.is_zipfile(file):
+            return file
+        copy = Path(self._scratch.name, file.name)
+        torch.save(torch.load(file, "cpu", weights_only=True), copy)
+        return copy
+
+    @cached_property
+    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="rollserve-")
 
     def _files(self) -> list[Path]:
         for name in _WEIGHT_FILES:

@@ -1,5 +1,6 @@
 """Finds the folder with a model's weights, downloading it from the Hub if need be."""
 
+import io
 import logging
 import sys
 import time
@@ -72,7 +73,7 @@ class _LoggedProgress(tqdm):  # type: ignore[type-arg]
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)
-        super().__init__(*args, **{**options, "disable": False})
+        super().__init__(*args, **{**options, "disable": False, "file": io.StringIO()})
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if self.n and self.unit == "B" and time.monotonic() - _LoggedProgress._logged_at >= 5:

@@ -70,6 +70,7 @@ class Settings(BaseModel):
     ] = None
     enable_prefix_caching: bool = True
     disable_custom_kernels: bool = False
+    fallback: bool = True
     output_formatter: Annotated[Literal["json", "jsonlines", "sse", "none"], _lower] = "none"
 
     @classmethod

@@ -1,1 +1,1 @@
-"""Which backend serves this model on this hardware, and with how much memory."""
+"""Which backend serves this model on this hardware, and the proof that it does so correctly."""

@@ -26,15 +26,6 @@ def require_memory(weight_bytes: int, device: torch.device) -> None:
         )
 
 
-def context_length(settings: Settings, max_positions: int) -> int:
-    if settings.max_model_len and settings.max_model_len > max_positions:
-        raise StartupError(
-            f"option.max_model_len={settings.max_model_len} is more than the model's "
-            f"{max_positions} positions. Lower it, or leave it out."
-        )
-    return settings.max_model_len or max_positions
-
-
 def size_cache(
     settings: Settings,
     max_model_len: int,

@@ -1,115 +1,99 @@
-"""From a model folder and settings to a running engine."""
+"""From settings to a running engine that has been proved."""
 
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from rollserve.backends.checkpoint import Checkpoint
-from rollserve.backends.native.decoder import Decoder
-from rollserve.backends.native.families import spec_of
-from rollserve.backends.native.runner import NativeRunner
-from rollserve.backends.native.weights import Weights
+from rollserve.backends.native.families import family_of
+from rollserve.config.fetch import fetch_model
 from rollserve.config.settings import Settings
-from rollserve.dispatch import budget
+from rollserve.dispatch import probes
+from rollserve.dispatch.hardware import Hardware
+from rollserve.dispatch.ladder import climb
+from rollserve.dispatch.rung import Proved, Task
+from rollserve.dispatch.tokenizer import load_tokenizer, try_chat_template
 from rollserve.engine.client import EngineClient
 from rollserve.engine.loop import RollingEngine
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
 from rollserve.engine.tokenizer import Tokenizer
-from rollserve.errors import StartupError, UnsupportedModelError, describe
-from rollserve.kernels.base import Ops
-from rollserve.kernels.cpu import instruction_sets
-from rollserve.kernels.cpu.ops import CpuOps
-from rollserve.kernels.plain import PlainOps
-from rollserve.resources import granted_cores
+from rollserve.engine.types import ModelCard
+from rollserve.report import Report, journal
 
 logger = logging.getLogger(__name__)
-
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
 class Started:
     engine: EngineClient
-    tokenizer: Tokenizer
-    vocab_size: int
-    max_model_len: int
-    eos_token_ids: frozenset[int]
+    card: ModelCard
+    report: Report
 
 
-def start_engine(folder: Path, settings: Settings) -> Started:
-    checkpoint = Checkpoint(folder)
+def start_engine(model_dir: Path, settings: Settings) -> Started:
+    report = journal.open(settings.model_id or str(model_dir))
     try:
-        spec = spec_of(checkpoint.config)
-        weights = Weights(checkpoint, spec, _DTYPES.get(settings.dtype))
-    except UnsupportedModelError as error:
-        raise StartupError(f"Cannot serve the model in {folder}: {error}.") from None
-    if settings.rolling_batch not in ("auto", "native", "lmi-dist", "trtllm"):
-        logger.warning("option.rolling_batch=%s is served natively", settings.rolling_batch)
-    tokenizer = _load_tokenizer(folder, settings)
-    ops = _choose_ops(settings)
-    budget.require_memory(weights.num_bytes(ops), ops.device)
-    max_model_len = budget.context_length(settings, spec.max_positions)
-    runner = NativeRunner(Decoder(spec, weights, ops, max_model_len))
-    num_blocks, max_model_len = budget.size_cache(
-        settings, max_model_len, runner.block_size, runner.bytes_per_block, ops.device
-    )
-    runner.allocate(num_blocks)
+        # A replacement worker takes the same files, even if the Hub's branch has moved since.
+        folder = Path(report.folder) if report.folder else fetch_model(settings, model_dir)
+        report.folder = str(folder)
+        checkpoint = Checkpoint(folder)
+        tokenizer = load_tokenizer(checkpoint, settings)
+        proved = _prove(checkpoint, tokenizer, settings, report)
+    finally:
+        journal.publish(report)
+
+    runner = proved.runner
     scheduling = SchedulerConfig(
-        num_blocks,
+        runner.num_blocks,
         runner.block_size,
         settings.max_rolling_batch_size,
         settings.max_rolling_batch_prefill_tokens,
         settings.enable_prefix_caching and runner.shares_blocks,
     )
-    logger.info("Serving the model natively, up to %d tokens", max_model_len)
     eos_token_ids = checkpoint.eos_token_ids or {tokenizer.pretrained.eos_token_id} - {None}
-    return Started(
-        EngineClient(RollingEngine(runner, Scheduler(scheduling), tokenizer)),
+    card = ModelCard(
+        settings.served_model_name or settings.model_id or folder.name,
         tokenizer,
-        spec.vocab_size,
-        max_model_len,
-        frozenset(i for i in eos_token_ids if 0 <= i < spec.vocab_size),
+        proved.vocab_size,
+        proved.max_model_len,
+        frozenset(i for i in eos_token_ids if 0 <= i < proved.vocab_size),
+        proved.encoder_decoder,
+        settings.output_formatter,
+    )
+    return Started(
+        EngineClient(RollingEngine(runner, Scheduler(scheduling), tokenizer)), card, report
     )
 
 
-def _choose_ops(settings: Settings) -> Ops:
-    requested = os.environ.get("OMP_NUM_THREADS", "")
-    threads = int(requested) if requested.isdigit() and int(requested) else granted_cores()
-    torch.set_num_threads(threads)
-    if torch.cuda.is_available():
-        best = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
-        logger.info("Kernels: plain torch ops on %s", torch.cuda.get_device_name())
-        return PlainOps(torch.device("cuda"), _DTYPES.get(settings.dtype, best))
-    if settings.disable_custom_kernels:
-        logger.info("Kernels: plain torch ops, as option.disable_custom_kernels asks")
-    elif available := instruction_sets():
-        logger.info("Kernels: %s on %d threads", available[0], threads)
-        return CpuOps(available[0], threads)
-    else:
-        logger.warning(
-            "Kernels: plain torch ops, which are slower, because rollserve was installed without "
-            "a C++ compiler. Install g++ or clang++ and Python's headers, then reinstall it."
+def _prove(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings, report: Report
+) -> Proved:
+    hardware, family = Hardware.detect(settings), family_of(checkpoint.config)
+    report.family = family.name if family else checkpoint.config.get("model_type")
+    report.device = str(hardware.device)
+    report.tokenizer = f"{type(tokenizer.pretrained).__name__}, {len(tokenizer.pretrained)} tokens"
+    report.chat_template = try_chat_template(tokenizer)
+    if settings.rolling_batch in ("vllm", "disable"):
+        report.warn(f"option.rolling_batch={settings.rolling_batch} is served as auto.")
+
+    vocab_size = checkpoint.config.get("vocab_size") or len(tokenizer.pretrained)
+    tokens = [i % vocab_size for i in tokenizer.pretrained.encode(probes.TEXT, verbose=False)]
+    task = Task(checkpoint, settings, hardware, tokens, report)
+    proved, attempt = climb(task, lambda: journal.publish(report))
+
+    report.backend, report.kernels = attempt.backend, attempt.kernels
+    report.max_model_len = proved.max_model_len
+    if attempt.batching == "uncached":
+        report.warn(
+            "The model is served with no cache, so each token costs as much as all before it."
         )
-    return PlainOps(torch.device("cpu"))
-
-
-def _load_tokenizer(folder: Path, settings: Settings) -> Tokenizer:
-    from transformers import AutoTokenizer  # seconds to import, so only once the rest is in order
-
-    remedy = "Save the model's tokenizer there with save_pretrained()."
-    try:
-        pretrained = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=settings.trust_remote_code
+    if len(tokenizer.pretrained) > proved.vocab_size:
+        report.warn(
+            f"The tokenizer has {len(tokenizer.pretrained)} tokens and the model only "
+            f"{proved.vocab_size}, so a prompt with one of the last is refused."
         )
-        tokenizer = Tokenizer(pretrained)
-    except Exception as error:
-        raise StartupError(
-            f"Cannot load a tokenizer from {folder}: {describe(error)}\n{remedy}"
-        ) from None
-    # transformers 5 makes up an empty tokenizer where it finds no files.
-    if len(pretrained) <= len(tokenizer.special_ids) + 1:
-        raise StartupError(f"There is no tokenizer in {folder}. {remedy}")
-    return tokenizer
+    logger.info(
+        "Serving a %s model by %s, up to %d tokens. The proof took %.1f s",
+        *(report.family, attempt.name, proved.max_model_len, attempt.proof_seconds),
+    )
+    return proved

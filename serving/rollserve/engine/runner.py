@@ -17,6 +17,7 @@ class Chunk:
     sequence_id: str
     token_ids: Sequence[int]
     start: int  # the position of the first; all before it are in the cache
+    prompt_length: int  # for an encoder-decoder model, where the encoder's part ends
     block_table: Sequence[int]
     samples: bool  # it reaches the sequence's end, so its last token's logits are wanted
 

@@ -18,7 +18,7 @@ class Sampler:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._seen = set(request.prompt) if request.sampling.repetition_penalty != 1 else set()
+        self._seen = set(request.context) if request.sampling.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
         self.num_generated = 0
 

@@ -5,7 +5,7 @@ each step spends a budget on closing those gaps, oldest sequence first.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rollserve.engine.block_pool import BlockPool, block_hash
@@ -25,6 +25,7 @@ class SchedulerConfig:
 class _Sequence:
     id: str
     token_ids: list[int]
+    prompt_length: int
     num_computed: int = 0
     block_table: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
@@ -46,9 +47,9 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
-    def add(self, sequence_id: str, prompt: Iterable[int]) -> None:
+    def add(self, sequence_id: str, prompt: Sequence[int]) -> None:
         """The caller sees to it that the sequence, at its longest, fits the cache alone."""
-        self._waiting[sequence_id] = _Sequence(sequence_id, list(prompt))
+        self._waiting[sequence_id] = _Sequence(sequence_id, list(prompt), len(prompt))
 
     def append(self, sequence_id: str, token_id: int) -> None:
         self._running[sequence_id].token_ids.append(token_id)
@@ -119,7 +120,8 @@ class Scheduler:
             self.pool.remember(sequence.block_table[index], sequence.block_hashes[index])
         samples = end == len(sequence.token_ids)
         table = tuple(sequence.block_table)
-        return Chunk(sequence.id, sequence.token_ids[start:end], start, table, samples)
+        token_ids = sequence.token_ids[start:end]
+        return Chunk(sequence.id, token_ids, start, sequence.prompt_length, table, samples)
 
     def _hash_blocks(self, sequence: _Sequence, num_tokens: int) -> int:
         """Hash the full blocks among the first tokens, and say how many can be shared."""

@@ -16,7 +16,7 @@ class Transcript:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self._request = request
         self._special_ids = tokenizer.special_ids
-        self._detokenizer = Detokenizer(tokenizer, request.prompt)
+        self._detokenizer = Detokenizer(tokenizer, request.context)
         self._held: list[TokenEvent] = []
         self._num_tokens = 0
 

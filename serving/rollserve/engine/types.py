@@ -6,7 +6,22 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 from uuid import uuid4
 
+from rollserve.engine.tokenizer import Tokenizer
+
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """What a parser must know about the model, to refuse a request before it can do harm."""
+
+    name: str
+    tokenizer: Tokenizer
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: frozenset[int]
+    encoder_decoder: bool
+    output_formatter: str
 
 
 @dataclass(frozen=True)
@@ -32,7 +47,13 @@ class Request:
     stop_strings: Sequence[str] = ()
     include_stop: bool = False  # keep the text of the stop string or stop token
     logprobs: bool = False
+    continues_prompt: bool = True  # an encoder-decoder model's reply is a text of its own
     id: str = field(default_factory=lambda: uuid4().hex)
+
+    @property
+    def context(self) -> Sequence[int]:
+        """The tokens that the reply follows on from."""
+        return self.prompt if self.continues_prompt else ()
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Annotated, Any, Protocol, TypeVar
 
 from pydantic import (
@@ -15,25 +14,12 @@ from pydantic import (
     model_validator,
 )
 
-from rollserve.engine.tokenizer import Tokenizer
-from rollserve.engine.types import Request, SamplingParams, TokenEvent
+from rollserve.engine.types import ModelCard, Request, SamplingParams, TokenEvent
 from rollserve.errors import RequestError
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_TOKENS = 1024
 MAX_STOP_LENGTH = 1024
-
-
-@dataclass(frozen=True)
-class ModelCard:
-    """What a parser must know about the model, to refuse a request before it can do harm."""
-
-    name: str
-    tokenizer: Tokenizer
-    vocab_size: int
-    max_model_len: int
-    eos_token_ids: frozenset[int]
-    output_formatter: str = "none"
 
 
 class Exchange(Protocol):
@@ -158,6 +144,7 @@ class Parameters(Schema):
             stop_strings=stops,
             include_stop=self.include_stop_str_in_output,
             logprobs=logprobs,
+            continues_prompt=not model.encoder_decoder,
         )
 
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
 from rollserve import framing
-from rollserve.engine.types import TokenEvent
+from rollserve.engine.types import ModelCard, TokenEvent
 from rollserve.errors import RequestError
-from rollserve.protocols.base import Integer, ModelCard, Parameters, Schema, TokenIds, encode_prompt
+from rollserve.protocols.base import Integer, Parameters, Schema, TokenIds, encode_prompt
 
 _FINISH_REASONS = {"length": "length", "eos_token": "stop", "stop_sequence": "stop", None: None}
 _Prompt = Annotated[str, Field(min_length=1)] | TokenIds

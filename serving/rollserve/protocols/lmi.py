@@ -6,11 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rollserve import framing
-from rollserve.engine.types import TokenEvent
+from rollserve.engine.types import ModelCard, TokenEvent
 from rollserve.errors import RequestError
 from rollserve.protocols.base import (
     Integer,
-    ModelCard,
     One,
     Parameters,
     Schema,

@@ -6,11 +6,12 @@ from typing import Any
 
 from rollserve import framing
 from rollserve.engine.client import EngineClient, Generation
+from rollserve.engine.types import ModelCard
 from rollserve.errors import GenerationError, RequestError
 from rollserve.messages import Input, Output
 from rollserve.messages.deferred import DeferredBody, EarlyFailureError
 from rollserve.messages.input import ROUTE
-from rollserve.protocols.base import Exchange, ModelCard
+from rollserve.protocols.base import Exchange
 from rollserve.protocols.completions import CompletionExchange
 from rollserve.protocols.lmi import LmiExchange
 

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from typing import NoReturn
 
 from rollserve import framing, wire
-from rollserve.errors import CancelledError, describe
+from rollserve.errors import CancelledError, describe, is_out_of_memory
 from rollserve.messages import Output
 from rollserve.messages.deferred import EarlyFailureError, Turn, current_turn
 from rollserve.messages.output import as_bytes
@@ -131,9 +131,8 @@ def _chunks(output: Output) -> Iterator[bytes]:
 def _failure(call_id: str, error: BaseException) -> Output:
     if not isinstance(error, CancelledError):
         logger.error("The handler failed on request %s", call_id, exc_info=error)
-    out_of_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     reason = (str(error) or type(error).__name__).encode(errors="backslashreplace").decode()
-    return Output().error(reason, 507 if out_of_memory else 424)
+    return Output().error(reason, 507 if is_out_of_memory(error) else 424)
 
 
 def _start_thread(target: Callable[[], None]) -> None:

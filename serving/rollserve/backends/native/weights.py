@@ -38,6 +38,11 @@ class Weights:
         entries = (self._checkpoint.entries[name] for name in stored)
         return sum(prod(e.shape) * ops.weight_bytes(self._narrowed(e.dtype)) for e in entries)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        name = self._stored[f"{self._name('down', 0)}.weight"]
+        return self._narrowed(self._checkpoint.entries[name].dtype)
+
     def has(self, role: Role) -> bool:
         return role in self._spec.names
 

@@ -139,7 +139,8 @@ def starcoder2(config: Config) -> DecoderSpec:
     config = config.with_defaults(
         hidden_act="gelu_pytorch_tanh", tie_word_embeddings=True, max_position_embeddings=4096
     )
-    names = without(NAMES, "gate") | {"up": "mlp.c_fc", "down": "mlp.c_proj"}
+    names = without(NAMES, "gate")
+    names |= {"up": "mlp.c_fc", "down": "mlp.c_proj"}
     norms: frozenset[Role] = frozenset({"attention_norm", "mlp_norm", "final_norm"})
     return replace(
         with_windows(llama(config), config),

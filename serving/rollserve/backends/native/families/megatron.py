@@ -57,12 +57,13 @@ def _with_rope(spec: DecoderSpec, config: Config, share: float | None = None) ->
 
 
 def bloom(config: Config) -> DecoderSpec:
-    names = _NAMES | {"embed_norm": "word_embeddings_layernorm"}
+    names: dict[Role, str] = {**_NAMES, "embed_norm": "word_embeddings_layernorm"}
     return replace(_megatron(config), alibi=Alibi(), names=names, biased=all_but(names, "head"))
 
 
 def gpt_neox(config: Config) -> DecoderSpec:
-    names = _NAMES | {
+    names: dict[Role, str] = {
+        **_NAMES,
         "embed": "embed_in",
         "qkv": "attention.query_key_value",
         "out": "attention.dense",

@@ -1,0 +1,121 @@
+"""Every difference between versions of transformers, and between them and the code of 2023."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+# Version 5 would otherwise fetch and run compiled kernels from the Hub as some models load.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
+
+VERSION: str = transformers.__version__
+_IS_4 = VERSION.startswith("4.")
+
+# What a cache has been called, as an argument and as an output.
+CACHE_NAMES = ("past_key_values", "cache_params", "cache", "state", "past")
+
+# Every config had these until version 5.
+_OLD_DEFAULTS = {
+    "add_cross_attention": False,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "is_decoder": False,
+    "pad_token_id": None,
+    "tie_word_embeddings": True,
+    "torchscript": False,
+}
+
+
+def for_this_version(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 4 would silently disregard the `rope_parameters` that version 5 saves."""
+    values = dict(config)
+    if not (_IS_4 and (rope := dict(values.pop("rope_parameters", None) or {}))):
+        return values
+    if local := rope.get("sliding_attention"):
+        values["rope_local_base_freq"] = local.get("rope_theta")
+        rope = dict(rope["full_attention"])
+    if "rope_theta" in rope:
+        values["rope_theta"] = values["rotary_emb_base"] = rope.pop("rope_theta")
+    if "partial_rotary_factor" in rope:
+        values["partial_rotary_factor"] = values["rotary_pct"] = rope.pop("partial_rotary_factor")
+    scaled = rope.get("rope_type", "default") != "default"
+    if rope.get("rope_type") == "longrope":  # Phi-3 takes exactly these three keys
+        rope = {"type": "longrope", **{k: rope[k] for k in ("short_factor", "long_factor")}}
+    return values | {"rope_scaling": rope if scaled else None}
+
+
+def rope_settings(config: Any) -> dict[str, Any]:
+    """The live dict of a loaded config."""
+    return getattr(config, "rope_scaling" if _IS_4 else "rope_parameters", None) or {}
+
+
+def old_config(config_class: Any, values: Mapping[str, Any]) -> Any:
+    """A checkpoint's own config, as the transformers that it was written for would have made it."""
+    config = config_class.from_dict(dict(values))
+    for name, default in _OLD_DEFAULTS.items():
+        if not hasattr(config, name):
+            setattr(config, name, default)
+    # Version 5 makes an unset `rope_scaling` a dict, in which old code then looks for a `type`.
+    if not (_IS_4 or values.get("rope_scaling") or values.get("rope_parameters")):
+        config.rope_parameters = None
+    return config
+
+
+def restore_old_api() -> None:
+    """Put back what checkpoints' own code still calls. Nothing that exists is replaced."""
+    for owner, old in (
+        (transformers.PreTrainedModel, _OldModel),
+        (transformers.DynamicCache, _OldCache),
+        (transformers.utils.import_utils, _OldUtils),
+        (transformers.utils, _OldUtils),
+    ):
+        for name, value in vars(old).items():
+            if not (name.startswith("__") or hasattr(owner, name)):
+                setattr(owner, name, value)
+
+
+class _OldModel:
+    def get_head_mask(self: Any, head_mask: None, num_hidden_layers: int, *_: Any) -> list[None]:
+        return [None] * num_hidden_layers  # we never pass one
+
+    def invert_attention_mask(self: Any, mask: Tensor) -> Tensor:
+        """From 1 and 0 for [batch, (queries,) keys] to what is added to the scores."""
+        mask = mask[:, None] if mask.ndim == 3 else mask[:, None, None]
+        return (1 - mask.to(self.dtype)) * torch.finfo(self.dtype).min
+
+    def get_extended_attention_mask(
+        self: Any, attention_mask: Tensor, input_shape: tuple[int, int], *_: Any, **__: Any
+    ) -> Tensor:
+        if attention_mask.ndim == 2 and self.config.is_decoder:
+            queries, keys = input_shape[1], attention_mask.shape[1]
+            causal = attention_mask.new_ones(queries, keys).tril(keys - queries)
+            attention_mask = attention_mask[:, None] * causal
+        return _OldModel.invert_attention_mask(self, attention_mask)
+
+
+class _OldCache:
+    @classmethod
+    def from_legacy_cache(cls: Any, past_key_values: Any = None) -> Any:
+        cache = cls()
+        for index, (keys, values) in enumerate(past_key_values or ()):
+            cache.update(keys, values, index)
+        return cache
+
+    def to_legacy_cache(self: Any) -> tuple[tuple[Tensor, Tensor], ...]:
+        return tuple((layer.keys, layer.values) for layer in self.layers)
+
+    def get_usable_length(self: Any, new_seq_length: int, layer_idx: int = 0) -> int:
+        return int(self.get_seq_length(layer_idx))
+
+    @property
+    def seen_tokens(self: Any) -> int:
+        return int(self.get_seq_length())
+
+
+class _OldUtils:
+    @staticmethod
+    def is_torch_fx_available() -> bool:
+        return False

@@ -1,0 +1,123 @@
+"""Calls a model's `forward` with the arguments that its signature names, and no others."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rollserve.backends.transformers.compat import CACHE_NAMES
+from rollserve.errors import UnsupportedModelError
+
+
+class State(NamedTuple):
+    """What a model carries from one call to the next."""
+
+    cache: Any
+    encoded: Tensor | None  # an encoder's output
+
+
+class Padding(NamedTuple):
+    """Which cached positions are real, in rows that are padded on the left."""
+
+    target: Tensor | None  # [rows, cached + new]; None if the cache has no positions
+    source: Tensor | None  # [rows, source]
+
+
+class Forward:
+    """The *target* is what a decoder reads. An encoder-decoder model also has a *source*."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.device: torch.device = model.device
+        parameters = inspect.signature(model.forward).parameters
+        self._names = set(parameters)
+        if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            self._names.add("use_cache")  # configs saved in training often turn the cache off
+        self._cache_name = next((name for name in CACHE_NAMES if name in parameters), None)
+        self.encoder_decoder = "decoder_input_ids" in parameters
+        self._target = "decoder_" if self.encoder_decoder else ""
+        self.target_prefix = _decoder_prefix(model) if self.encoder_decoder else []
+
+    def split(self, token_ids: Sequence[int], prompt_length: int) -> tuple[list[int], list[int]]:
+        """A sequence's source and target."""
+        if not self.encoder_decoder:
+            return [], list(token_ids)
+        return list(token_ids[:prompt_length]), [*self.target_prefix, *token_ids[prompt_length:]]
+
+    def uncached(
+        self, source: list[int], target: list[int], keep: int, positions: list[int] | None = None
+    ) -> Tensor:
+        """The logits of the last `keep` tokens, from one plain pass."""
+        target_ids = self._tensor([target])
+        arguments = {
+            "input_ids": self._tensor([source]),
+            f"{self._target}input_ids": target_ids,
+            f"{self._target}attention_mask": torch.ones_like(target_ids),
+            "position_ids": self._tensor([positions]) if positions else None,
+        }
+        logits: Tensor = self._call(arguments, use_cache=False, keep=keep).logits
+        return logits[0, -keep:]
+
+    def cached(
+        self,
+        sources: list[list[int]],
+        targets: list[list[int]],
+        state: State | None,
+        num_cached: int,
+        padding: Padding | None = None,
+    ) -> tuple[Tensor, State]:
+        """Each row's last logits. With no `padding`, the model works out positions for itself."""
+        if self._cache_name is None:
+            raise UnsupportedModelError("its forward takes no cache")
+        target_ids = self._tensor(targets)
+        arguments: dict[str, Any] = {
+            f"{self._target}input_ids": target_ids,
+            self._cache_name: state and state.cache,
+        }
+        if state:
+            end = num_cached + target_ids.shape[1]
+            arguments["cache_position"] = torch.arange(num_cached, end, device=self.device)
+        if self.encoder_decoder:
+            arguments |= (
+                {"encoder_outputs": (state.encoded,)}
+                if state
+                else {"input_ids": self._tensor(sources)}
+            )
+        if padding:
+            arguments["attention_mask"] = padding.source
+            arguments[f"{self._target}attention_mask"] = padding.target
+            if padding.target is not None:
+                positions = padding.target.cumsum(1)[:, num_cached:] - 1
+                arguments[f"{self._target}position_ids"] = positions
+
+        output = self._call(arguments, use_cache=True, keep=1)
+        caches = (getattr(output, name, None) for name in CACHE_NAMES)
+        if (cache := next((c for c in caches if c is not None), None)) is None:
+            raise UnsupportedModelError("its forward returns no cache")
+        encoded = output.encoder_last_hidden_state if self.encoder_decoder else None
+        return output.logits[:, -1], State(cache, encoded)
+
+    @torch.no_grad()
+    def _call(self, arguments: dict[str, Any], use_cache: bool, keep: int) -> Any:
+        arguments |= {"use_cache": use_cache, "return_dict": True, "logits_to_keep": keep}
+        return self.model(
+            **{k: v for k, v in arguments.items() if k in self._names and v is not None}
+        )
+
+    def _tensor(self, rows: list[list[int]]) -> Tensor:
+        return torch.tensor(rows, dtype=torch.long, device=self.device)
+
+
+def _decoder_prefix(model: Any) -> list[int]:
+    """The token that a decoder starts from, and any that the model's generation config forces."""
+
+    def setting(name: str) -> int | None:
+        configs = (getattr(model, "generation_config", None), model.config)
+        return next((v for c in configs if (v := getattr(c, name, None)) is not None), None)
+
+    start, forced = setting("decoder_start_token_id"), setting("forced_bos_token_id")
+    if (start := setting("bos_token_id") if start is None else start) is None:
+        raise UnsupportedModelError("its config has no decoder_start_token_id")
+    return [start] if forced is None else [start, forced]

@@ -1,0 +1,131 @@
+"""Loads a checkpoint into transformers' own class, or into the class that it ships."""
+
+import json
+import tempfile
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from accelerate.utils import set_module_tensor_to_device
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from rollserve.backends.checkpoint import Checkpoint
+from rollserve.backends.recipe import Recipe
+from rollserve.backends.transformers import compat
+from rollserve.errors import UnsupportedModelError, some
+
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    unused: Collection[str]  # tensors of the checkpoint's that the class has no place for
+
+
+def own_class_name(config: Mapping[str, Any]) -> str | None:
+    """Where a checkpoint says that its own code for generating is."""
+    classes = config.get("auto_map") or {}
+    return next((classes[name] for name in _AUTO_CLASSES if name in classes), None)
+
+
+def load_library_class(
+    checkpoint: Checkpoint, recipe: Recipe, dtype: torch.dtype, device: torch.device
+) -> Loaded:
+    config = library_config(recipe)
+    for_seq2seq = config.is_encoder_decoder and "CausalLM" not in str(config.architectures)
+    classes = (
+        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        if for_seq2seq
+        else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    if type(config) not in classes:
+        raise UnsupportedModelError(f"a {config.model_type} model does not generate text")
+    model_class = classes[type(config)]
+    if model_class.config_class is type(text_config := config.get_text_config()):
+        config = text_config  # the text part of a model that also sees or hears
+    # SDPA has no soft cap, and transformers then leaves it out.
+    capped = getattr(text_config, "attn_logit_softcapping", None)
+    in_memory = (
+        {name: checkpoint.read(name) for name in checkpoint.entries} if checkpoint.is_view else None
+    )
+    transformers.utils.logging.disable_progress_bar()
+    model, found = model_class.from_pretrained(
+        None if in_memory else checkpoint.folder,
+        state_dict=in_memory,
+        config=config,
+        dtype=dtype,
+        device_map={"": device},
+        attn_implementation=recipe.attention or ("eager" if capped else None),
+        output_loading_info=True,
+    )
+    _require_all(found["missing_keys"], model)
+    return Loaded(model.eval(), found["unexpected_keys"])
+
+
+def library_config(recipe: Recipe) -> Any:
+    model_type = recipe.config.get("model_type")
+    if recipe.ignored:
+        raise UnsupportedModelError(f"the library's class ignores {', '.join(recipe.ignored)}")
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise UnsupportedModelError(
+            f"transformers {compat.VERSION} has no model_type {model_type!r}"
+        )
+    values = compat.for_this_version(recipe.config)
+    values.pop("auto_map", None)
+    with tempfile.TemporaryDirectory() as folder:  # only a file gets the library's whole reading
+        Path(folder, "config.json").write_text(json.dumps(values))
+        return transformers.AutoConfig.from_pretrained(folder)
+
+
+def load_own_class(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Loaded:
+    """Runs the checkpoint's code.
+
+    Not by `from_pretrained`, which in version 5 expects bookkeeping that older classes lack, and
+    leaves the buffers that they compute in `__init__` as uninitialised memory.
+    """
+    compat.restore_old_api()
+    values = checkpoint.config
+    if config_name := values["auto_map"].get("AutoConfig"):
+        config = compat.old_config(_import(config_name, checkpoint.folder), values)
+    else:
+        config = library_config(Recipe(values))
+    config._attn_implementation = "eager"
+    with init_empty_weights(include_buffers=False):
+        model = _import(own_class_name(values) or "", checkpoint.folder)(config)
+    model.to(dtype)
+
+    places, unused = model.state_dict().keys(), []
+    for name in checkpoint.entries:
+        place = name if name in places else f"{model.base_model_prefix}.{name}"
+        if place in places:
+            value = checkpoint.read(name).clone()  # off the file, which someone may overwrite
+            set_module_tensor_to_device(model, place, device, value)
+        else:
+            unused.append(name)
+    if getattr(config, "tie_word_embeddings", True) and (head := model.get_output_embeddings()):
+        embedding = model.get_input_embeddings()
+        if head.weight.is_meta:
+            head.weight = embedding.weight
+        elif embedding.weight.is_meta:
+            embedding.weight = head.weight
+    _require_all([name for name, p in model.named_parameters() if p.is_meta], model)
+    return Loaded(model.to(device).eval(), unused)
+
+
+def _import(reference: str, folder: Path) -> Any:
+    """`owner/repository--module.Class` points to the Hub, but a copy in the folder comes first."""
+    local = reference.rpartition("--")[2]
+    is_here = (folder / f"{local.rpartition('.')[0]}.py").exists()
+    return get_class_from_dynamic_module(local if is_here else reference, str(folder))
+
+
+def _require_all(missing: Collection[str], model: Any) -> None:
+    if missing:
+        raise UnsupportedModelError(
+            f"it lacks tensors that {type(model).__name__} would leave random: {some(missing)}"
+        )

@@ -1,0 +1,51 @@
+"""Replaces a model's plain linear layers with the packed kernel. Its attention is left alone."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from rollserve.kernels.base import Affine, Ops
+
+
+class Packed(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None, ops: Ops) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        self.bias = bias
+        self._linear = ops.linear(
+            Affine(_narrowest(weight), None if bias is None else bias.detach())
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.detach().reshape(-1, self.in_features).contiguous()
+        return self._linear(rows).view(*x.shape[:-1], self.out_features)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """Unpacked only for the few models that reach in for it."""
+        return self._linear.embed(torch.arange(self.out_features, dtype=torch.int32))
+
+
+def pack_linears(model: nn.Module, ops: Ops) -> int:
+    """Returns how many were replaced. A subclass may compute anything, so it stays as it is."""
+    places = [
+        (parent, name)
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if type(child) in (nn.Linear, Conv1D) and "forward" not in vars(child)
+    ]
+    for parent, name in places:  # one at a time, so that each is freed before the next is copied
+        child = getattr(parent, name)
+        weight = child.weight.detach()
+        setattr(
+            parent, name, Packed(weight.t() if type(child) is Conv1D else weight, child.bias, ops)
+        )
+    return len(places)
+
+
+def _narrowest(weight: Tensor) -> Tensor:
+    """A 16-bit checkpoint was widened for torch's sake. Reading half the bytes is twice as fast."""
+    narrowed = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+    return next((narrow for narrow in narrowed if torch.equal(narrow.float(), weight)), weight)

@@ -1,0 +1,149 @@
+"""Runs the engine's step plans on a model's own `forward`.
+
+A prompt is read alone, into a cache of its own. Sequences that are generating share a cache, which
+is merged anew whenever one joins or leaves. The scheduler's blocks only keep count of memory.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollserve.backends.transformers.forward import Forward, Padding, State
+from rollserve.backends.transformers.layout import Layout, Sizes, leaves, probe
+from rollserve.engine.runner import Chunk, Logits, StepPlan
+
+Batching = Literal["merged", "one by one", "uncached"]
+
+# Sequences share a cache only if the longest is within twice the shortest and this many tokens, so
+# that one long prompt does not have every other padded to its length.
+_SLACK_TOKENS = 256
+
+
+@dataclass
+class _Cache:
+    state: State
+    num_rows: int
+    width: int  # positions, padding among them
+
+
+@dataclass
+class _Sequence:
+    token_ids: list[int] = field(default_factory=list)
+    source: list[int] = field(default_factory=list)
+    target: list[int] = field(default_factory=list)
+    num_cached: int = 0  # of the target
+    cache: _Cache | None = None
+    row: int = 0
+    logits: Tensor = field(init=False)
+
+    @property
+    def length(self) -> int:
+        return len(self.source) + len(self.target)
+
+
+class TransformersRunner:
+    block_size = 16
+    shares_blocks = False
+
+    def __init__(
+        self, forward: Forward, batching: Batching, vocab_size: int, token_id: int
+    ) -> None:
+        """`token_id` is any ordinary token, to probe the cache with."""
+        self.num_blocks = 0
+        # Many models go wrong if given several tokens on top of a cache. The proof finds out.
+        self.reads_in_chunks = batching != "uncached" and not forward.encoder_decoder
+        self._forward = forward
+        self._cached = batching != "uncached"
+        self._layout = Layout(forward, token_id) if batching == "merged" else None
+        self._vocab_size = vocab_size
+        self._sequences: dict[str, _Sequence] = {}
+        # Twice over: for padding, and for the copy that a merge makes.
+        per_token = 2 * _bytes_per_token(forward, token_id) if self._cached else 0
+        self.bytes_per_block = max(1, per_token * self.block_size)
+
+    def allocate(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+
+    def run(self, plan: StepPlan) -> Logits:
+        self._sequences = {chunk.sequence_id: self._extend(chunk) for chunk in plan}
+        generating, sampling = [], []
+        for chunk, sequence in zip(plan, self._sequences.values(), strict=True):
+            if chunk.samples:
+                sampling.append(sequence)
+            if not (chunk.samples or self.reads_in_chunks):
+                continue
+            if not self._cached:
+                sequence.logits = self._forward.uncached(sequence.source, sequence.target, 1)[0]
+            elif self._layout and sequence.cache and len(chunk.token_ids) == 1 and chunk.samples:
+                generating.append(sequence)
+            else:
+                self._advance([sequence], None)
+        for batch in _batches(generating):
+            self._advance(batch, self._merge(batch))
+        if not sampling:
+            return np.empty((0, self._vocab_size), np.float32)
+        return torch.stack([s.logits[: self._vocab_size] for s in sampling]).float().cpu().numpy()
+
+    def _extend(self, chunk: Chunk) -> _Sequence:
+        sequence = self._sequences[chunk.sequence_id] if chunk.start else _Sequence()
+        sequence.token_ids += chunk.token_ids
+        sequence.source, sequence.target = self._forward.split(
+            sequence.token_ids, chunk.prompt_length
+        )
+        return sequence
+
+    def _advance(self, batch: list[_Sequence], padding: Padding | None) -> None:
+        """Read the new tokens of sequences that are the rows of one cache, in order."""
+        old = batch[0].cache
+        state, width = (old.state, old.width) if old else (None, 0)
+        targets = [sequence.target[sequence.num_cached :] for sequence in batch]
+        sources = [sequence.source for sequence in batch]
+        logits, state = self._forward.cached(sources, targets, state, width, padding)
+        cache = _Cache(state, len(batch), width + len(targets[0]))
+        for sequence, row in zip(batch, logits, strict=True):
+            sequence.cache, sequence.logits, sequence.num_cached = cache, row, len(sequence.target)
+
+    def _merge(self, batch: list[_Sequence]) -> Padding:
+        """Make these sequences the rows of one cache."""
+        assert self._layout
+        targets, sources = [s.num_cached for s in batch], [len(s.source) for s in batch]
+        runs = [list(run) for _, run in groupby(batch, lambda sequence: id(sequence.cache))]
+        parts = [(run[0].cache, [s.row for s in run]) for run in runs if run[0].cache]
+        if len(parts) > 1 or parts[0][0].num_rows != len(batch):
+            sizes = Sizes(len(batch), max(targets), max(sources))
+            state = self._layout.merge([(cache.state, rows) for cache, rows in parts], sizes)
+            merged = _Cache(state, sizes.rows, sizes.target)
+            for row, sequence in enumerate(batch):
+                sequence.cache, sequence.row = merged, row
+        return Padding(
+            self._mask([length + 1 for length in targets]) if self._layout.has_positions else None,
+            self._mask(sources) if self._forward.encoder_decoder else None,
+        )
+
+    def _mask(self, lengths: list[int]) -> Tensor:
+        to_the_end = torch.arange(max(lengths), 0, -1)
+        return (to_the_end <= torch.tensor(lengths)[:, None]).long().to(self._forward.device)
+
+
+def _batches(sequences: list[_Sequence]) -> Iterator[list[_Sequence]]:
+    while sequences:
+        least = (max(sequence.length for sequence in sequences) - _SLACK_TOKENS) / 2
+        yield [sequence for sequence in sequences if sequence.length >= least]
+        sequences = [sequence for sequence in sequences if sequence.length < least]
+
+
+def _bytes_per_token(forward: Forward, token_id: int) -> int:
+    short, long = (
+        sum(
+            leaf.nbytes
+            for leaf in leaves(probe(forward, Sizes(1, n, n), token_id)).values()
+            if isinstance(leaf, Tensor)
+        )
+        for n in (2, 3)
+    )
+    return long - short

@@ -1,0 +1,97 @@
+"""Tries the ways of serving a model, fastest first, until one is proved."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterator
+
+from rollserve.dispatch.native import NativeBackend
+from rollserve.dispatch.proof import Proof, ProofError
+from rollserve.dispatch.rung import Backend, Proved, Task
+from rollserve.dispatch.transformers import TransformersBackend
+from rollserve.errors import StartupError, UnsupportedModelError, describe, is_fatal
+from rollserve.report import Attempt
+
+logger = logging.getLogger(__name__)
+
+_NATIVE = ("native", "lmi-dist", "trtllm")
+_TRANSFORMERS = ("scheduler", "deepspeed")
+
+
+def climb(task: Task, publish: Callable[[], None]) -> tuple[Proved, Attempt]:
+    """Rungs that are already in the task's report failed an earlier worker, and are not retried."""
+    tried = task.report.rungs
+    backends: dict[str, Backend] = {
+        "native": NativeBackend(task),
+        "transformers": TransformersBackend(task),
+    }
+    for attempt in _rungs(task, tried):
+        if earlier := next((a for a in tried if a.name == attempt.name), None):
+            attempt = earlier
+        else:
+            tried.append(attempt)
+            if proved := _try(backends[attempt.backend], Proof(attempt, publish)):
+                return proved, attempt
+            publish()
+            gc.collect()  # a failed rung's weights, before the next loads its own
+        # A backend that declines has not gone wrong, unless it is the one that was asked for.
+        insisted = attempt.backend == "native" and task.settings.rolling_batch in _NATIVE
+        if not task.settings.fallback and (attempt.result != "declined" or insisted):
+            raise _refusal(task, "option.fallback=false forbids trying a slower way.")
+    raise _refusal(task, "")
+
+
+def _rungs(task: Task, tried: list[Attempt]) -> Iterator[Attempt]:
+    """Reads `tried` as it grows, to leave out the rungs that earlier failures have ruled out."""
+
+    def tuned() -> str | None:
+        name = task.hardware.tuned
+        at_fault = (
+            a.step == "kernels" or a.result == "crashed" for a in tried if a.kernels == name
+        )
+        return None if any(at_fault) else name
+
+    def will_not_load(backend: str) -> bool:
+        return any(
+            a.backend == backend and a.step == "load" and a.result != "crashed" and not a.checks
+            for a in tried
+        )
+
+    if task.settings.rolling_batch not in _TRANSFORMERS:
+        if name := task.hardware.tuned:
+            yield Attempt("native", "paged", name)
+        if not (name and will_not_load("native")):
+            yield Attempt("native", "paged", "torch")
+    for batching in ("merged", "one by one", "uncached"):
+        if will_not_load("transformers"):
+            return
+        if name := tuned():
+            yield Attempt("transformers", batching, name)
+        if not tuned():
+            yield Attempt("transformers", batching, "torch")
+
+
+def _try(backend: Backend, proof: Proof) -> Proved | None:
+    attempt = proof.attempt
+    try:
+        proved = backend.prove(proof)
+    except Exception as error:
+        declined = isinstance(error, UnsupportedModelError)
+        attempt.result = "declined" if declined else "failed"
+        attempt.reason = str(error) if isinstance(error, ProofError) else describe(error)
+        if is_fatal(error):
+            raise
+        level = logging.INFO if declined else logging.WARNING
+        trace = None if declined or isinstance(error, ProofError) else error
+        logger.log(level, "%s %s: %s", attempt.name, attempt.result, attempt.reason, exc_info=trace)
+        return None
+    attempt.result = "passed"
+    for check in attempt.checks:
+        measured = "" if check.error is None else f", error {check.error:g}"
+        logger.info("Proof, %s: %s (%s%s)", check.step, check.detail, check.result, measured)
+    return proved
+
+
+def _refusal(task: Task, remedy: str) -> StartupError:
+    reasons = (f"  {a.name} {a.result}: {a.reason}" for a in task.report.rungs)
+    lines = [f"Cannot serve the model in {task.checkpoint.folder}.", *reasons, remedy]
+    return StartupError("\n".join(lines).rstrip())

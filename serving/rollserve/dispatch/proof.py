@@ -1,0 +1,81 @@
+"""Measures how far two computations differ, and keeps a rung's record of it."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+import numpy as np
+import torch
+
+from rollserve.dispatch.probes import Probe, run_probes
+from rollserve.engine.runner import Logits, Runner
+from rollserve.report import Attempt, Check, Step
+
+# A prompt of the first probe's length takes two steps, and shares the second with the next probe.
+CHUNKING_BUDGET = 24
+
+Unproved = Literal["not compared", "not run"]
+Note = tuple[Unproved, str]
+
+
+class ProofError(Exception):
+    """A rung computes the wrong thing."""
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """docs/models.md sets these beside the errors of right and of wrong computations."""
+    return 1e-3 if dtype == torch.float32 else 5e-2
+
+
+def relative_error(actual: Logits, expected: Logits) -> float:
+    """The worst row's RMS difference, as a share of that row's spread.
+
+    Rows are centred first, since adding a constant to logits changes no probability.
+    """
+    banned = expected < -1e4  # some models rule tokens out, with values that would swamp the rest
+    if actual.shape != expected.shape or (actual[banned] > -1e3).any():
+        return np.inf
+    ours, theirs = (np.where(banned, 0, rows).astype(np.float64) for rows in (actual, expected))
+    errors = (ours - theirs).std(axis=-1) / np.maximum(theirs.std(axis=-1), 1e-30)
+    return float(errors.max()) if np.isfinite(errors).all() else np.inf
+
+
+class Proof:
+    def __init__(self, attempt: Attempt, publish: Callable[[], None]) -> None:
+        self.attempt = attempt
+        self._publish = publish
+
+    @contextmanager
+    def step(self, step: Step) -> Iterator[None]:
+        """The front hears of it first, in case the worker does not survive it."""
+        self.attempt.step = step
+        self._publish()
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            if step != "load":
+                seconds = self.attempt.proof_seconds + time.monotonic() - began
+                self.attempt.proof_seconds = round(seconds, 2)
+
+    def require(self, error: float, limit: float, detail: str) -> None:
+        passed = error <= limit
+        shown = float(f"{min(error, 1e9):.2g}")  # JSON has no infinity
+        attempt = self.attempt
+        attempt.checks.append(
+            Check(attempt.step, "passed" if passed else "failed", detail, shown, limit)
+        )
+        attempt.error = max(attempt.error or 0.0, shown)
+        if not passed:
+            raise ProofError(f"{detail}: the error is {error:.2g}, over the limit of {limit:g}")
+
+    def note(self, result: Unproved, detail: str) -> None:
+        self.attempt.checks.append(Check(self.attempt.step, result, detail))
+
+    def batching(
+        self, runner: Runner, probes: Sequence[Probe], alone: Sequence[Logits], limit: float
+    ) -> None:
+        together = run_probes(runner, probes, CHUNKING_BUDGET)
+        error = max(map(relative_error, together, alone))
+        self.require(error, limit, f"{len(probes)} requests together against each alone")

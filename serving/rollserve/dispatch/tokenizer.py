@@ -1,0 +1,47 @@
+"""Loads a checkpoint's tokenizer, and tries it."""
+
+import transformers
+
+from rollserve.backends.checkpoint import Checkpoint
+from rollserve.backends.native.families import recipe_of
+from rollserve.backends.recipe import Recipe
+from rollserve.backends.transformers.loading import library_config
+from rollserve.config.settings import Settings
+from rollserve.engine.tokenizer import Tokenizer
+from rollserve.errors import StartupError, describe
+
+
+def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
+    folder, remedy = checkpoint.folder, "Save the model's tokenizer there with save_pretrained()."
+    try:
+        # Given no config, transformers would read it, and stop at one that needs remote code.
+        config = library_config(Recipe(recipe_of(checkpoint.config).config))
+    except Exception:
+        config = transformers.PretrainedConfig()
+    try:
+        pretrained = transformers.AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=settings.trust_remote_code
+        )
+        tokenizer = Tokenizer(pretrained)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            remedy = "To run the checkpoint's own tokenizer, set option.trust_remote_code=true."
+        raise StartupError(
+            f"Cannot load a tokenizer from {folder}: {describe(error)}\n{remedy}"
+        ) from None
+    # transformers 5 makes up an empty tokenizer where it finds no files.
+    if len(pretrained) <= len(tokenizer.special_ids) + 1:
+        raise StartupError(f"There is no tokenizer in {folder}. {remedy}")
+    return tokenizer
+
+
+def try_chat_template(tokenizer: Tokenizer) -> str:
+    if not getattr(tokenizer.pretrained, "chat_template", None):
+        return "none"
+    try:
+        tokenizer.pretrained.apply_chat_template(
+            [{"role": "user", "content": "Hello"}], tokenize=False, add_generation_prompt=True
+        )
+    except Exception as error:
+        return f"fails: {describe(error)}"
+    return "renders"

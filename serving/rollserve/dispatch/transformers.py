@@ -1,0 +1,181 @@
+"""The transformers backend's rungs. They share one loaded model, and differ in how they batch."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+
+from rollserve.backends.native.families import family_of, recipe_of
+from rollserve.backends.transformers import compat
+from rollserve.backends.transformers.forward import Forward
+from rollserve.backends.transformers.loading import (
+    Loaded,
+    load_library_class,
+    load_own_class,
+    own_class_name,
+)
+from rollserve.backends.transformers.packing import pack_linears
+from rollserve.backends.transformers.runner import TransformersRunner
+from rollserve.dispatch import budget
+from rollserve.dispatch.probes import Probe, make_probes, run_probes
+from rollserve.dispatch.proof import CHUNKING_BUDGET, Proof, relative_error, tolerance
+from rollserve.dispatch.rung import Proved, Task
+from rollserve.engine.runner import Logits
+from rollserve.errors import UnsupportedModelError, describe, is_fatal, some
+
+_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
+_UNDECLARED_LENGTH = 2048
+
+
+@dataclass
+class _Model:
+    forward: Forward
+    dtype: torch.dtype
+    max_model_len: int
+    probe: Probe
+    reference: Logits  # from one uncached pass, before any layer was replaced
+    kernels: str = "torch"
+
+    def uncached(self) -> Logits:
+        return _uncached(self.forward, self.probe)
+
+
+class TransformersBackend:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._model: _Model | None = None
+
+    def prove(self, proof: Proof) -> Proved:
+        task, attempt = self._task, proof.attempt
+        assert attempt.batching != "paged"
+        with proof.step("load"):
+            if self._model is None or self._model.kernels not in ("torch", attempt.kernels):
+                self._model = None  # freed before it is read again
+                self._model = self._load(proof)
+        model, limit = self._model, tolerance(self._model.dtype)
+        if attempt.kernels != "torch":
+            with proof.step("kernels"):
+                self._pack(proof, model)
+        vocab_size = model.reference.shape[1]
+        with proof.step("reference"):
+            runner = TransformersRunner(
+                model.forward, attempt.batching, vocab_size, model.probe.prompt[-1]
+            )
+            max_model_len = task.allocate(runner, model.max_model_len)
+            probes = make_probes(task.probe_tokens, max_model_len)
+            expected = (
+                model.reference if probes[0] == model.probe else _uncached(model.forward, probes[0])
+            )
+            alone = [run_probes(runner, [probe])[0] for probe in probes]
+            detail = (
+                f"{type(model.forward.model).__name__} token by token against one uncached pass"
+            )
+            proof.require(relative_error(alone[0], expected), limit, detail)
+        with proof.step("batching"):
+            runner.reads_in_chunks &= _agrees_in_chunks(runner, probes[0], expected, limit)
+            proof.batching(runner, probes, alone, limit)
+        return Proved(runner, vocab_size, max_model_len, model.forward.encoder_decoder)
+
+    def _pack(self, proof: Proof, model: _Model) -> None:
+        kernels = proof.attempt.kernels
+        if model.dtype != torch.float32:
+            raise UnsupportedModelError(
+                "the packed kernel needs the model in fp32, which does not fit"
+            )
+        if model.kernels != kernels:
+            model.kernels = kernels
+            pack_linears(model.forward.model, self._task.hardware.ops(kernels))
+        error = relative_error(model.uncached(), model.reference)
+        proof.require(error, tolerance(model.dtype), "packed linear layers against torch's")
+
+    def _load(self, proof: Proof) -> _Model:
+        """The checkpoint's own code if it is trusted and runs, and else transformers' class."""
+        task, config = self._task, self._task.checkpoint.config
+        dtype, device = self._reserve(), task.hardware.device
+        name, trusted = own_class_name(config), task.settings.trust_remote_code
+        remedy = f"To run its own {name}, set option.trust_remote_code=true"
+        if name and trusted:
+            try:
+                return self._prepare(load_own_class(task.checkpoint, dtype, device), dtype)
+            except Exception as error:
+                if is_fatal(error) or self._native_differs_from(name):
+                    raise
+                remedy = f"Its own {name} fails on transformers {compat.VERSION}: {describe(error)}"
+        try:
+            loaded = load_library_class(task.checkpoint, recipe_of(config), dtype, device)
+            if name:
+                _require_same_architecture(config, loaded)
+                proof.note("not run", remedy)
+        except UnsupportedModelError as error:
+            raise UnsupportedModelError(f"{error}. {remedy}" if name else str(error)) from None
+        return self._prepare(loaded, dtype)
+
+    def _native_differs_from(self, own_class: str) -> bool:
+        """Then the family's class in transformers, which native agrees with, is no stand-in."""
+        checks = (check for attempt in self._task.report.rungs for check in attempt.checks)
+        return any(check.result == "failed" and own_class in check.detail for check in checks)
+
+    def _reserve(self) -> torch.dtype:
+        """A CPU computes in fp32 if the weights fit so, since 16 bits are slow and coarse there."""
+        task, dtype = self._task, self._task.hardware.plain.dtype
+        count = sum(prod(entry.shape) for entry in task.checkpoint.entries.values())
+        device = task.hardware.device
+        if device.type == "cpu" and 1.25 * count * dtype.itemsize > budget.free_memory(device):
+            dtype = torch.float32 if task.settings.dtype == "fp32" else torch.bfloat16
+        task.reserve(count * dtype.itemsize)
+        return dtype
+
+    def _prepare(self, loaded: Loaded, dtype: torch.dtype) -> _Model:
+        task, config = self._task, loaded.model.config.get_text_config(decoder=True)
+        if loaded.unused:
+            task.report.warn(
+                f"{type(loaded.model).__name__} makes no use of {some(loaded.unused)}."
+            )
+        lengths = (getattr(config, key, None) for key in _LENGTH_KEYS)
+        limit = next((n for n in lengths if isinstance(n, int) and n > 0), None)
+        max_model_len = task.context_length(limit or _UNDECLARED_LENGTH, limit)
+        _fix_long_rope(config, max_model_len)
+        forward = Forward(loaded.model)
+        probe = make_probes(task.probe_tokens, max_model_len)[0]
+        return _Model(forward, dtype, max_model_len, probe, _uncached(forward, probe))
+
+
+def _uncached(forward: Forward, probe: Probe) -> Logits:
+    source, target = forward.split(probe.prompt + probe.reply, len(probe.prompt))
+    return forward.uncached(source, target, probe.num_rows).float().cpu().numpy()
+
+
+def _agrees_in_chunks(
+    runner: TransformersRunner, probe: Probe, expected: Logits, limit: float
+) -> bool:
+    if not runner.reads_in_chunks:
+        return False
+    try:
+        return relative_error(run_probes(runner, [probe], CHUNKING_BUDGET)[0], expected) <= limit
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        return False
+
+
+def _require_same_architecture(config: dict[str, Any], loaded: Loaded) -> None:
+    """A checkpoint may borrow a known model_type for code that is quite its own."""
+    family = family_of(config)
+    known = {type(loaded.model).__name__, *(family.architectures if family else ())}
+    if unknown := set(config.get("architectures") or ()) - known:
+        raise UnsupportedModelError(
+            f"its architecture is {some(unknown)}, which transformers lacks"
+        )
+    if loaded.unused:
+        raise UnsupportedModelError(f"transformers' class has no place for {some(loaded.unused)}")
+
+
+def _fix_long_rope(config: Any, max_model_len: int) -> None:
+    """LongRoPE changes factors when any row passes a length, which spoils every row's cache."""
+    rope = compat.rope_settings(config)
+    trained = getattr(config, "original_max_position_embeddings", None) or rope.get(
+        "original_max_position_embeddings"
+    )
+    if "long_factor" in rope and trained and max_model_len > trained:
+        rope["short_factor"] = rope["long_factor"]

@@ -1,0 +1,87 @@
+"""The proof's first step: each op against its twin in fp32 torch, on this model's shapes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from rollserve.backends.native.decoder import attention_spec
+from rollserve.backends.native.spec import DecoderSpec
+from rollserve.dispatch.proof import relative_error
+from rollserve.kernels.base import Affine, Batch, Ops, Span
+from rollserve.kernels.plain import PlainOps
+
+# Every output of a linear is computed alike, so a few hundred of them stand for any number.
+_MAX_OUTPUTS = 500
+_WINDOW = 8
+# Two prompts, in scattered blocks; then a token for one, and a chunk for the other.
+_STEPS = (
+    [Span(0, 18, [3, 1]), Span(0, 5, [0])],
+    [Span(18, 19, [3, 1]), Span(5, 21, [0, 2])],
+)
+
+
+def twin_errors(spec: DecoderSpec, ops: Ops, stored: torch.dtype) -> Iterator[tuple[str, float]]:
+    """Each op's name and its error. `stored` is the type of the weights."""
+    twin = PlainOps(torch.device("cpu"))
+    runs: dict[str, Callable[[_Synthetic], list[Tensor]]] = {
+        "linear": _Synthetic.linear,
+        "norm": _Synthetic.norm,
+        "attention": _Synthetic.attention,
+    }
+    for name, run in runs.items():
+        ours, theirs = (
+            [t.float().cpu().numpy() for t in run(_Synthetic(spec, o, stored))] for o in (ops, twin)
+        )
+        yield name, max(map(relative_error, ours, theirs))
+
+
+class _Synthetic:
+    """Two of these draw the same tensors, whatever their ops."""
+
+    def __init__(self, spec: DecoderSpec, ops: Ops, stored: torch.dtype) -> None:
+        self._spec = spec
+        self._ops = ops
+        self._stored = stored
+        self._generator = torch.Generator().manual_seed(0)
+
+    def linear(self) -> list[Tensor]:
+        spec, ops = self._spec, self._ops
+        inner, outer = min(spec.mlp_size, _MAX_OUTPUTS), min(spec.hidden_size, _MAX_OUTPUTS)
+        gated = "gate" in spec.names or "gate_up" in spec.names
+        gate = self._affine(inner, spec.hidden_size) if gated else None
+        up = ops.linear(self._affine(inner, spec.hidden_size), spec.activation, gate)
+        down = ops.linear(self._affine(outer, spec.mlp_size))
+        outputs = [down.embed(torch.tensor([0, outer - 1], dtype=torch.int32, device=ops.device))]
+        for rows in (1, 19):  # generating and reading a prompt take different tiles
+            outputs.append(up(self._input(rows, spec.hidden_size)))
+            outputs.append(down(self._input(rows, spec.mlp_size), self._input(rows, outer)))
+        return outputs
+
+    def norm(self) -> list[Tensor]:
+        spec = self._spec
+        norm = self._ops.norm(self._affine(spec.hidden_size), spec.norm_eps, spec.norm == "layer")
+        return [norm(self._input(3, spec.hidden_size) + 1)]
+
+    def attention(self) -> list[Tensor]:
+        spec, ops, outputs = self._spec, self._ops, []
+        width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
+        for index in {
+            (layer.rope, layer.window): i for i, layer in enumerate(spec.layers)
+        }.values():
+            rope = spec.layers[index].rope
+            kind = attention_spec(spec, index, rope.table(32, ops.device) if rope else None, ops)
+            attention = ops.attention(replace(kind, window=kind.window and _WINDOW))
+            attention.allocate(4)
+            for batch in (Batch.of(spans, ops.device) for spans in _STEPS):
+                outputs.append(attention(self._input(len(batch.positions), width), batch))
+        return outputs
+
+    def _affine(self, *shape: int) -> Affine:
+        weight = torch.randn(shape, generator=self._generator) / shape[-1] ** 0.5
+        bias = torch.randn(shape[0], generator=self._generator) / 10
+        return Affine(weight.to(self._stored), bias.to(self._stored))
+
+    def _input(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._ops.device, self._ops.dtype)

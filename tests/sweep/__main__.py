@@ -1,0 +1,157 @@
+"""Serves a tiny model of every causal architecture in transformers, and compares with `generate`.
+
+Name model types as arguments to try only those.
+"""
+
+import logging
+import multiprocessing
+import resource
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import tests.conftest  # noqa: F401 (turns telemetry off)
+
+# isort: split
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from rollserve.config.settings import Settings
+from rollserve.dispatch.start import start_engine
+from rollserve.engine.types import Request
+from rollserve.errors import StartupError, describe
+from tests.support import tiny
+from tests.support.stepping import random_prompts
+from tests.sweep.shrink import WINDOW, candidates
+
+PROMPTS = random_prompts([WINDOW + 31, 7], tiny.VOCAB_SIZE)
+NEW_TOKENS = (6, 12)
+MAX_PARAMETERS = 50_000_000
+SECONDS = 180
+NOT_RUN = "transformers did not run the tiny model"
+
+
+def build(make_config, folder):
+    config = make_config()
+    with torch.device("meta"):
+        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    if size > MAX_PARAMETERS:
+        raise MemoryError(f"{size} parameters")
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    tiny.randomise(model).save_pretrained(folder)
+    tiny.byte_level_tokenizer().save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+
+
+def generate(model, use_cache):
+    """For each prompt, the log-probabilities at each step."""
+    replies = []
+    for prompt, count in zip(PROMPTS, NEW_TOKENS, strict=True):
+        ids = torch.tensor([prompt])
+        output = model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            num_beams=1,
+            max_new_tokens=count,
+            eos_token_id=-1,
+            use_cache=use_cache,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        replies.append(torch.cat(output.logits).log_softmax(-1))
+        assert replies[-1].max(1).values.isfinite().all()
+    return replies
+
+
+def agrees(events, expected):
+    for event, row in zip(events, expected, strict=True):
+        if abs(event.logprob - row.max()) > 2e-3 or row.max() - row[event.token_id] > 2e-3:
+            return False
+        if event.token_id != row.argmax():  # a tie, after which the replies rightly part
+            break
+    return True
+
+
+def outcome(model_type, folder):
+    failure = None
+    for make_config in candidates(model_type):
+        try:
+            model = build(make_config, folder)
+            expected = generate(model, use_cache=True)
+            break
+        except Exception as error:
+            failure = failure or describe(error)
+    else:
+        return NOT_RUN, failure
+    try:
+        settings = Settings(max_rolling_batch_prefill_tokens=48, max_rolling_batch_size=2)
+        started = start_engine(folder, settings)
+    except StartupError as error:
+        return "refused", str(error).splitlines()[-1].strip()
+
+    def submit(index):
+        return started.engine.submit(Request(PROMPTS[index], NEW_TOKENS[index], logprobs=True))
+
+    replies = [list(submit(0)), list(submit(1)), *map(list, [submit(0), submit(1)])]
+    # Where transformers' cached and uncached replies differ, the uncached one defines the model.
+    if not all(map(agrees, replies, expected * 2)) and not all(
+        map(agrees, replies, generate(model, use_cache=False) * 2)
+    ):
+        return "WRONG", started.report.rungs[-1].name
+    winner, *losers = reversed(started.report.rungs)
+    why = losers[0].reason if winner.batching in ("one by one", "uncached") else ""
+    return f"{winner.backend}, {winner.batching}", why
+
+
+def child(model_type, pipe):
+    resource.setrlimit(resource.RLIMIT_DATA, (8 << 30, 8 << 30))
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            pipe.send(outcome(model_type, Path(folder)))
+        except Exception as error:
+            built = Path(folder, "config.json").exists()
+            pipe.send(("WRONG" if built else NOT_RUN, describe(error)))
+
+
+def in_a_process(model_type):
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(target=child, args=(model_type, theirs))
+    process.start()
+    theirs.close()
+    try:
+        return ours.recv() if ours.poll(SECONDS) else ("WRONG", "it hung")
+    except EOFError:
+        return "WRONG", "it crashed"
+    finally:
+        process.join(5)
+        process.kill()
+
+
+def main():
+    logging.disable(logging.ERROR)
+    warnings.simplefilter("ignore")
+    transformers.utils.logging.disable_progress_bar()
+    by_outcome = defaultdict(list)
+    for model_type in sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        result, why = in_a_process(model_type)
+        by_outcome[result].append(model_type)
+        print(f"{model_type:28} {result:26} {' '.join(why.split())[:150]}", flush=True)
+
+    print(
+        f"\ntransformers {transformers.__version__}\n\n| Outcome | Count | Model types |\n|---|--:|---|"
+    )
+    for result, names in sorted(by_outcome.items()):
+        print(f"| {result} | {len(names)} | {', '.join(names)} |")
+    runnable = sum(len(names) for result, names in by_outcome.items() if result != NOT_RUN)
+    served = runnable - len(by_outcome["refused"]) - len(by_outcome["WRONG"])
+    print(f"\nServed {served} of {runnable}.")
+    return bool(by_outcome["WRONG"]) or served < 0.9 * runnable
+
+
+if __name__ == "__main__":
+    sys.exit(main())
