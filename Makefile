@@ -4,14 +4,15 @@ PORT ?= 8080
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
+OLD := .venv/transformers-4.57
 CSRC := $(wildcard serving/rollserve/kernels/cpu/csrc/*)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help install serve test lint format bench sweep clean
+.PHONY: help install serve test test-4.57 lint format bench sweep clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 install: $(INSTALLED) ## Build .venv, with the C++ kernels if there is a compiler
 
@@ -27,6 +28,17 @@ serve: $(INSTALLED) ## Serve MODEL (a Hub id or a folder) on PORT
 
 test: $(INSTALLED) ## Run the tests
 	$(BIN)/pytest
+
+# The old library is laid over .venv, to spare a second torch.
+$(OLD)/installed: $(INSTALLED)
+	$(BIN)/pip install --upgrade --no-deps --target $(OLD) transformers==4.57.6 \
+	  huggingface_hub==0.36.2 tokenizers==0.22.2 requests charset-normalizer
+	touch $@
+
+test-4.57: $(OLD)/installed ## Run the backends' tests on transformers 4.57
+	PYTHONPATH=$(CURDIR)/$(OLD) $(BIN)/python -c 'import transformers as t; assert t.__version__ < "5"'
+	PYTHONPATH=$(CURDIR)/$(OLD) $(BIN)/pytest tests/native tests/scheduler_based tests/proof \
+	  tests/server/test_real_models.py
 
 lint: $(INSTALLED) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ os.environ.update(
 )
 
 import pytest
+import transformers.dynamic_module_utils
 from hypothesis import HealthCheck, settings
 
 from tests.support import tiny
@@ -21,6 +22,13 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_of_remote_code(tmp_path_factory):
+    """transformers copies a checkpoint's code before it imports it."""
+    os.environ["HF_MODULES_CACHE"] = folder = str(tmp_path_factory.mktemp("modules"))
+    transformers.dynamic_module_utils.HF_MODULES_CACHE = folder
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,13 @@ Target = Annotated[
         show_default=False,
     ),
 ]
+NoKernels = Annotated[
+    bool,
+    typer.Option(
+        "--disable-custom-kernels",
+        help="Use plain torch ops. The proof does that by itself where ours go wrong.",
+    ),
+]
 
 
 @app.callback()
@@ -33,6 +40,7 @@ def serve(
     target: Target = None,
     host: Annotated[str, typer.Option(help="0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8080,
+    disable_custom_kernels: NoKernels = False,
 ) -> None:
     """Serve a model."""
     from rollserve.config.locate import Deployment
@@ -41,9 +49,38 @@ def serve(
 
     configure_logging()
     with _explaining(StartupError):
-        deployment = Deployment.locate(target, os.environ)
+        deployment = Deployment.locate(target, os.environ, _flags(disable_custom_kernels))
         deployment.configuration.log()
         run(deployment, host, port)
+
+
+@app.command()
+def check(
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[FOLDER | ARCHIVE | HUB_ID]",
+            help="What `serve` takes, or a model.tar.gz.",
+            show_default=False,
+        ),
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON, and not a table.")] = False,
+    disable_custom_kernels: NoKernels = False,
+) -> None:
+    """Load and prove a model without serving it. Exits with 1 if serving would fail."""
+    import msgspec
+
+    from rollserve.check import preflight
+    from rollserve.check.table import print_verdict
+    from rollserve.logs import configure_logging
+
+    configure_logging()
+    verdict = preflight.check(target, os.environ, _flags(disable_custom_kernels))
+    if json:
+        typer.echo(msgspec.json.format(msgspec.json.encode(verdict)))
+    else:
+        print_verdict(verdict)
+    raise typer.Exit(0 if verdict.ok else 1)
 
 
 @app.command()
@@ -74,6 +111,10 @@ def bench(
                 print_table(results)
             if results and json:
                 write_json(results, json)
+
+
+def _flags(disable_custom_kernels: bool) -> dict[str, str]:
+    return {"disable_custom_kernels": "true"} if disable_custom_kernels else {}
 
 
 @contextmanager

@@ -7,6 +7,10 @@ class StartupError(Exception):
     """The model cannot be served as configured. The message gives the cause and the remedy."""
 
 
+class SettingsError(StartupError):
+    """A setting has a value that is not allowed."""
+
+
 class UnsupportedModelError(StartupError):
     """A backend declines a checkpoint, because it cannot be sure to compute it correctly."""
 

@@ -57,6 +57,7 @@ class Report(Struct):
     model_id: str  # as the settings name it
     folder: str | None = None
     family: str | None = None
+    parameters: int | None = None
     backend: str | None = None
     kernels: str | None = None
     device: str | None = None

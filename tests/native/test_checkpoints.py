@@ -50,8 +50,10 @@ def test_shards(tiny_llama, folder):
     np.testing.assert_array_equal(logits(folder), logits(tiny_llama))
 
 
-def test_a_pickle(tiny_llama, folder):
-    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+@pytest.mark.parametrize("zipped", [True, False], ids=["today's", "before torch 1.6"])
+def test_a_pickle(tiny_llama, folder, zipped):
+    tensors = load_file(folder / "model.safetensors")
+    torch.save(tensors, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     (folder / "model.safetensors").unlink()
     np.testing.assert_array_equal(logits(folder), logits(tiny_llama))
 

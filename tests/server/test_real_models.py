@@ -2,11 +2,15 @@
 
 import json
 
+import numpy as np
 import pytest
 import transformers
 
 from rollserve.bench.workloads import WORKLOADS
+from rollserve.config.fetch import fetch_model
+from rollserve.config.settings import Settings
 from tests.support.server import Server, at_once, model_folder
+from tests.support.stepping import greedy, make_ops, native_runner
 from tests.support.tiny import TEXT, Oracle
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,7 +26,7 @@ PROMPTS = [
 ]
 
 
-@pytest.mark.parametrize("model_id", [SMOLLM, "distilbert/distilgpt2"])
+@pytest.mark.parametrize("model_id", [SMOLLM, "distilbert/distilgpt2", "google/flan-t5-small"])
 def test_greedy_replies_equal_those_of_generate(model_id, tmp_path):
     with Server(model_folder(tmp_path, f"option.model_id={model_id}")) as server:
         runtime = server.runtime
@@ -41,6 +45,19 @@ def test_greedy_replies_equal_those_of_generate(model_id, tmp_path):
         replies = at_once(invoke, PROMPTS, stagger=0.05)
     oracle = Oracle(model_id)
     assert replies == [(oracle.text(prompt, 24),) * 2 for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("model_id", ["EleutherAI/pythia-160m", "openai-community/gpt2"])
+def test_native_logits_match_those_of_transformers(model_id, tmp_path):
+    oracle = Oracle(model_id)
+    prompts = [oracle.tokenizer.encode(prompt) for prompt in PROMPTS[1:4]]
+    runner = native_runner(fetch_model(Settings(model_id=model_id), tmp_path), make_ops())
+    together = greedy(runner, prompts, 12, every=1, budget=7).logits
+    for prompt, logits in zip(prompts, together, strict=True):
+        expected = oracle.logits(prompt + logits.argmax(1)[:-1].tolist())[len(prompt) - 1 :]
+        np.testing.assert_allclose(logits, expected, rtol=1e-4)
+        np.testing.assert_array_equal(logits.argmax(1), expected.argmax(1))
+        np.testing.assert_array_equal(logits, greedy(runner, [prompt], 12).logits[0])
 
 
 @pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)

@@ -112,6 +112,10 @@ class Server:
         )
         return boto3.Session().client("sagemaker-runtime", endpoint_url=self.url, config=config)
 
+    @property
+    def info(self):
+        return self.http.get("/info").json()
+
     def post(self, body, route="/invocations"):
         return self.http.post(
             route, content=json.dumps(body), headers={"Content-Type": "application/json"}

@@ -112,6 +112,12 @@ class Oracle:
     def logits(self, token_ids):
         return self.model(torch.tensor([token_ids]), use_cache=False).logits[0].numpy()
 
+    @torch.no_grad()
+    def decoder_logits(self, source, reply):
+        target = torch.tensor([[self.model.config.decoder_start_token_id, *reply]])
+        output = self.model(torch.tensor([source]), decoder_input_ids=target, use_cache=False)
+        return output.logits[0].numpy()
+
     def tokens(self, prompt, max_new_tokens, **options):
         ids = torch.tensor([self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt])
         output = self.model.generate(

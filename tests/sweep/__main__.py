@@ -47,7 +47,7 @@ def build(make_config, folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
 
 
-def generate(model, use_cache):
+def generate(model):
     """For each prompt, the log-probabilities at each step."""
     replies = []
     for prompt, count in zip(PROMPTS, NEW_TOKENS, strict=True):
@@ -59,12 +59,23 @@ def generate(model, use_cache):
             num_beams=1,
             max_new_tokens=count,
             eos_token_id=-1,
-            use_cache=use_cache,
             output_logits=True,
             return_dict_in_generate=True,
         )
         replies.append(torch.cat(output.logits).log_softmax(-1))
         assert replies[-1].max(1).values.isfinite().all()
+    return replies
+
+
+@torch.no_grad()
+def plain_passes(model):
+    replies = []
+    for prompt, count in zip(PROMPTS, NEW_TOKENS, strict=True):
+        rows = []
+        for _ in range(count):
+            ids = torch.tensor([[*prompt, *(int(row.argmax()) for row in rows)]])
+            rows.append(model(input_ids=ids, use_cache=False).logits[0, -1].log_softmax(-1))
+        replies.append(torch.stack(rows))
     return replies
 
 
@@ -82,7 +93,7 @@ def outcome(model_type, folder):
     for make_config in candidates(model_type):
         try:
             model = build(make_config, folder)
-            expected = generate(model, use_cache=True)
+            expected = generate(model)
             break
         except Exception as error:
             failure = failure or describe(error)
@@ -98,9 +109,9 @@ def outcome(model_type, folder):
         return started.engine.submit(Request(PROMPTS[index], NEW_TOKENS[index], logprobs=True))
 
     replies = [list(submit(0)), list(submit(1)), *map(list, [submit(0), submit(1)])]
-    # Where transformers' cached and uncached replies differ, the uncached one defines the model.
+    # Where `generate` differs from the model's own uncached passes, those define the model.
     if not all(map(agrees, replies, expected * 2)) and not all(
-        map(agrees, replies, generate(model, use_cache=False) * 2)
+        map(agrees, replies, plain_passes(model) * 2)
     ):
         return "WRONG", started.report.rungs[-1].name
     winner, *losers = reversed(started.report.rungs)
@@ -142,9 +153,8 @@ def main():
         by_outcome[result].append(model_type)
         print(f"{model_type:28} {result:26} {' '.join(why.split())[:150]}", flush=True)
 
-    print(
-        f"\ntransformers {transformers.__version__}\n\n| Outcome | Count | Model types |\n|---|--:|---|"
-    )
+    print(f"\ntransformers {transformers.__version__}\n")
+    print("| Outcome | Count | Model types |\n|---|--:|---|")
     for result, names in sorted(by_outcome.items()):
         print(f"| {result} | {len(names)} | {', '.join(names)} |")
     runnable = sum(len(names) for result, names in by_outcome.items() if result != NOT_RUN)

@@ -11,7 +11,7 @@ from tests.support.tiny import BOS, EOS, VOCAB_SIZE
 WINDOW = 64
 
 SIZES = {
-    r"vocab_size(_per_layer_input)?|(src|tgt|decoder)_vocab_size": VOCAB_SIZE,
+    r"vocab_size(_per_layer_input)?|(src|tgt|decoder|unpadded)_vocab_size": VOCAB_SIZE,
     r"hidden_size|d_model|n_embd|emb_dim|d_embed|embed_dim|dim|embedding_(size|dim)": 64,
     r"word_embed_proj_dim|lru_width|attention_hidden_size|(in|out)put_embedding_size": 64,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|intermediate_size_mlp)|n_inner|d_inner": 128,
@@ -67,8 +67,19 @@ def shrink(values, layers, fill_unset):
         elif key == "is_decoder":
             value = True
         small[key] = value
+    small.pop("per_layer_config", None)  # the config works it out again, for the layers it has
+    if small.get("qk_rope_head_dim") and "head_dim" in small:
+        small["head_dim"] = small["qk_rope_head_dim"]
     return small
 
 
 # Settings that follow from those above by a rule of one architecture's own.
-OWN = {}
+OWN = {
+    "bamba": {"attn_layer_indices": [1]},
+    "blenderbot": {"encoder_layers": 4},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"head_dim": 32},
+    "mimo_v2_flash": {"num_attention_heads": 8},
+}

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,6 +50,10 @@ class Checkpoint:
             with _reading(file):
                 entries.update(_list_tensors(self._mappable(file)))
         return entries
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(prod(entry.shape) for entry in self.entries.values())
 
     def read(self, name: str) -> Tensor:
         # The file is mapped afresh for each tensor, so pages already copied leave our memory.

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 
-from rollserve.errors import StartupError
+from rollserve.errors import SettingsError
 
 # LMI writes these without `option.`. Either way is accepted for any key, as it is there.
 UNPREFIXED = frozenset(
@@ -90,7 +90,7 @@ class Settings(BaseModel):
                 + f" is not allowed: use {_allowed(key)}."
                 for key in dict.fromkeys(str(detail["loc"][0]) for detail in error.errors())
             ]
-            raise StartupError("\n".join(problems)) from None
+            raise SettingsError("\n".join(problems)) from None
 
 
 KEYS = {field.alias or name: field for name, field in Settings.model_fields.items()}

@@ -101,13 +101,20 @@ class Configuration:
                 )
         return found
 
-    def log(self) -> None:
+    def describe(self) -> list[str]:
+        """Each key that was set, with its source. Secrets are hidden."""
+        lines = []
         for key, entry in self.properties.items():
             if key not in ALIASES:
                 value = "(hidden)" if key == "env" or _SECRET.search(key) else entry.value
                 name = full_name(key) if key in KNOWN else entry.written
                 note = "; a hint that rollserve does not need" if key in HINTS else ""
-                logger.info("%s = %s (from %s%s)", name, value, entry.source, note)
+                lines.append(f"{name} = {value} (from {entry.source}{note})")
+        return lines
+
+    def log(self) -> None:
+        for line in self.describe():
+            logger.info("%s", line)
         defaults = (
             f"{key}={field.default}"
             for key, field in KEYS.items()

@@ -107,7 +107,7 @@ def compute_reference(
 
 def _from_own_code(checkpoint: Slice, probe: Probe, name: str) -> Reference:
     tokens = probe.prompt + probe.reply
-    forward = Forward(load_own_class(checkpoint, torch.float32, _CPU).model)
+    forward = Forward(load_own_class(checkpoint, checkpoint.config, torch.float32, _CPU).model)
     logits = forward.uncached([], tokens, probe.num_rows).numpy()
     return Reference(f"the checkpoint's own {name}", logits, len(tokens))
 

@@ -37,6 +37,9 @@ def start_engine(model_dir: Path, settings: Settings) -> Started:
         folder = Path(report.folder) if report.folder else fetch_model(settings, model_dir)
         report.folder = str(folder)
         checkpoint = Checkpoint(folder)
+        report.parameters = checkpoint.num_parameters
+        family = family_of(checkpoint.config)
+        report.family = family.name if family else checkpoint.config.get("model_type")
         tokenizer = load_tokenizer(checkpoint, settings)
         proved = _prove(checkpoint, tokenizer, settings, report)
     finally:
@@ -68,8 +71,7 @@ def start_engine(model_dir: Path, settings: Settings) -> Started:
 def _prove(
     checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings, report: Report
 ) -> Proved:
-    hardware, family = Hardware.detect(settings), family_of(checkpoint.config)
-    report.family = family.name if family else checkpoint.config.get("model_type")
+    hardware = Hardware.detect(settings)
     report.device = str(hardware.device)
     report.tokenizer = f"{type(tokenizer.pretrained).__name__}, {len(tokenizer.pretrained)} tokens"
     report.chat_template = try_chat_template(tokenizer)

@@ -1,7 +1,7 @@
 """The transformers backend's rungs. They share one loaded model, and differ in how they batch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import torch
@@ -91,13 +91,14 @@ class TransformersBackend:
 
     def _load(self, proof: Proof) -> _Model:
         """The checkpoint's own code if it is trusted and runs, and else transformers' class."""
-        task, config = self._task, self._task.checkpoint.config
+        task = self._task
+        config = _with_fixed_rope(task.checkpoint.config, task.settings.max_model_len)
         dtype, device = self._reserve(), task.hardware.device
         name, trusted = own_class_name(config), task.settings.trust_remote_code
         remedy = f"To run its own {name}, set option.trust_remote_code=true"
         if name and trusted:
             try:
-                return self._prepare(load_own_class(task.checkpoint, dtype, device), dtype)
+                return self._prepare(load_own_class(task.checkpoint, config, dtype, device), dtype)
             except Exception as error:
                 if is_fatal(error) or self._native_differs_from(name):
                     raise
@@ -119,7 +120,7 @@ class TransformersBackend:
     def _reserve(self) -> torch.dtype:
         """A CPU computes in fp32 if the weights fit so, since 16 bits are slow and coarse there."""
         task, dtype = self._task, self._task.hardware.plain.dtype
-        count = sum(prod(entry.shape) for entry in task.checkpoint.entries.values())
+        count = task.checkpoint.num_parameters
         device = task.hardware.device
         if device.type == "cpu" and 1.25 * count * dtype.itemsize > budget.free_memory(device):
             dtype = torch.float32 if task.settings.dtype == "fp32" else torch.bfloat16
@@ -135,7 +136,6 @@ class TransformersBackend:
         lengths = (getattr(config, key, None) for key in _LENGTH_KEYS)
         limit = next((n for n in lengths if isinstance(n, int) and n > 0), None)
         max_model_len = task.context_length(limit or _UNDECLARED_LENGTH, limit)
-        _fix_long_rope(config, max_model_len)
         forward = Forward(loaded.model)
         probe = make_probes(task.probe_tokens, max_model_len)[0]
         return _Model(forward, dtype, max_model_len, probe, _uncached(forward, probe))
@@ -159,7 +159,7 @@ def _agrees_in_chunks(
         return False
 
 
-def _require_same_architecture(config: dict[str, Any], loaded: Loaded) -> None:
+def _require_same_architecture(config: Mapping[str, Any], loaded: Loaded) -> None:
     """A checkpoint may borrow a known model_type for code that is quite its own."""
     family = family_of(config)
     known = {type(loaded.model).__name__, *(family.architectures if family else ())}
@@ -171,11 +171,12 @@ def _require_same_architecture(config: dict[str, Any], loaded: Loaded) -> None:
         raise UnsupportedModelError(f"transformers' class has no place for {some(loaded.unused)}")
 
 
-def _fix_long_rope(config: Any, max_model_len: int) -> None:
+def _with_fixed_rope(config: Mapping[str, Any], max_model_len: int | None) -> Mapping[str, Any]:
     """LongRoPE changes factors when any row passes a length, which spoils every row's cache."""
-    rope = compat.rope_settings(config)
-    trained = getattr(config, "original_max_position_embeddings", None) or rope.get(
-        "original_max_position_embeddings"
-    )
-    if "long_factor" in rope and trained and max_model_len > trained:
-        rope["short_factor"] = rope["long_factor"]
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope = config.get(key) or {}
+    trained = {**rope, **config}.get("original_max_position_embeddings")
+    longest = max_model_len or config.get("max_position_embeddings", 0)
+    if "long_factor" in rope and trained and longest > trained:
+        return {**config, key: {**rope, "short_factor": rope["long_factor"]}}
+    return config

@@ -33,9 +33,8 @@ def create_app(supervisor: Supervisor, model_names: Sequence[str]) -> FastAPI:
     @app.get("/info")
     async def info() -> Response:
         """How the model is served, and each way that was tried, with the result of its proof."""
-        report = next(reversed(supervisor.reports.values()), None)
         about = {"version": app.version, "state": supervisor.state}
-        return JSONResponse(about | (msgspec.to_builtins(report) if report else {}))
+        return JSONResponse(about | (msgspec.to_builtins(supervisor.report) or {}))
 
     @app.post("/invocations")
     async def invocations(request: Request) -> Response:

@@ -31,13 +31,18 @@ class UnavailableError(Exception):
 class Supervisor:
     def __init__(self, deployment: Deployment) -> None:
         self.state: State = "loading"
-        self.reports: dict[str, Report] = {}  # by model, since a handler may load several
         self.num_calls = 0
+        self._reports: dict[str, Report] = {}  # by model, since a handler may load several
         self._deployment = deployment
         self._settings = deployment.settings
         self._empty_folder = tempfile.TemporaryDirectory(prefix="rollserve-")  # for a bare Hub id
         self._worker: WorkerProcess | None = None
         self._settled = asyncio.Event()  # clear during a restart, which requests wait out
+
+    @property
+    def report(self) -> Report | None:
+        """On the model that was loaded last."""
+        return next(reversed(self._reports.values()), None)
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Raises StartupError if the first worker fails. Returns if later ones keep failing."""
@@ -66,7 +71,7 @@ class Supervisor:
         while True:
             worker = self._worker = await WorkerProcess.spawn(self._keep)
             logger.info("Worker %d is loading the model", worker.pid)
-            load = wire.Load(model_dir, properties, list(self.reports.values()))
+            load = wire.Load(model_dir, properties, list(self._reports.values()))
             try:
                 await asyncio.wait_for(worker.load(load), seconds)
             except asyncio.TimeoutError:
@@ -110,10 +115,10 @@ class Supervisor:
             self._settled.set()
 
     def _keep(self, report: Report) -> None:
-        self.reports[report.model_id] = report
+        self._reports[report.model_id] = report
 
     def _blame_a_rung(self, crash: LoadCrashedError) -> bool:
-        for attempt in (attempt for report in self.reports.values() for attempt in report.rungs):
+        for attempt in (attempt for report in self._reports.values() for attempt in report.rungs):
             if attempt.result == "running":
                 attempt.result = "crashed"
                 attempt.reason = f"the worker {crash.fate} in the {attempt.step} step"

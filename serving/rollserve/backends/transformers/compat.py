@@ -15,7 +15,7 @@ VERSION: str = transformers.__version__
 _IS_4 = VERSION.startswith("4.")
 
 # What a cache has been called, as an argument and as an output.
-CACHE_NAMES = ("past_key_values", "cache_params", "cache", "state", "past")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "past")
 
 # Every config had these until version 5.
 _OLD_DEFAULTS = {
@@ -45,11 +45,6 @@ def for_this_version(config: Mapping[str, Any]) -> dict[str, Any]:
     if rope.get("rope_type") == "longrope":  # Phi-3 takes exactly these three keys
         rope = {"type": "longrope", **{k: rope[k] for k in ("short_factor", "long_factor")}}
     return values | {"rope_scaling": rope if scaled else None}
-
-
-def rope_settings(config: Any) -> dict[str, Any]:
-    """The live dict of a loaded config."""
-    return getattr(config, "rope_scaling" if _IS_4 else "rope_parameters", None) or {}
 
 
 def old_config(config_class: Any, values: Mapping[str, Any]) -> Any:

@@ -82,14 +82,15 @@ def library_config(recipe: Recipe) -> Any:
         return transformers.AutoConfig.from_pretrained(folder)
 
 
-def load_own_class(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Loaded:
+def load_own_class(
+    checkpoint: Checkpoint, values: Mapping[str, Any], dtype: torch.dtype, device: torch.device
+) -> Loaded:
     """Runs the checkpoint's code.
 
     Not by `from_pretrained`, which in version 5 expects bookkeeping that older classes lack, and
     leaves the buffers that they compute in `__init__` as uninitialised memory.
     """
     compat.restore_old_api()
-    values = checkpoint.config
     if config_name := values["auto_map"].get("AutoConfig"):
         config = compat.old_config(_import(config_name, checkpoint.folder), values)
     else:

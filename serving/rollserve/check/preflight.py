@@ -1,0 +1,145 @@
+"""Starts a worker as `serve` would, and turns its report into findings."""
+
+import asyncio
+import difflib
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from rollserve.config.archive import unpack
+from rollserve.config.locate import Deployment
+from rollserve.config.sources import PROPERTIES_FILE
+from rollserve.errors import SettingsError, StartupError
+from rollserve.report import Attempt, Report
+from rollserve.resources import format_bytes
+from rollserve.server.supervisor import Supervisor
+
+Status = Literal["ok", "warning", "error"]
+
+
+class Finding(Struct):
+    topic: str
+    status: Status
+    message: str
+
+
+class Verdict(Struct):
+    ok: bool
+    findings: list[Finding]
+    info: Report | None = None  # as `/info` would give it
+
+
+def check(target: str | None, environ: Mapping[str, str], flags: Mapping[str, str]) -> Verdict:
+    with tempfile.TemporaryDirectory(prefix="rollserve-") as scratch:
+        try:
+            if target and (archive := Path(target).expanduser()).is_file():
+                unpack(archive, folder := Path(scratch, "model"))
+                target = str(folder)
+            deployment = Deployment.locate(target, environ, flags)
+        except StartupError as error:
+            topic = "settings" if isinstance(error, SettingsError) else "layout"
+            return Verdict(False, [Finding(topic, "error", str(error))])
+        findings = [*_layout(deployment), *_settings(deployment)]
+        report, failure = asyncio.run(_start(deployment))
+    if report:
+        findings += _model(report)
+    if failure:
+        findings.append(Finding(_stage(report), "error", failure))
+    elif not report:
+        findings.append(
+            Finding("handler", "ok", "It warms up. It loads no model of ours to prove.")
+        )
+    return Verdict(not failure, findings, report)
+
+
+async def _start(deployment: Deployment) -> tuple[Report | None, str | None]:
+    supervisor, failure = Supervisor(deployment), None
+    try:
+        await supervisor.start()
+    except StartupError as error:
+        failure = str(error)
+    finally:
+        await supervisor.stop()
+    return supervisor.report, failure
+
+
+def _layout(deployment: Deployment) -> Iterator[Finding]:
+    if (folder := deployment.model_dir) is None:
+        return
+    names = sorted(path.name for path in folder.iterdir())
+    ours = [name for name in (PROPERTIES_FILE, "model.py", "config.json") if name in names]
+    yield Finding("layout", "ok", f"{folder.name}/ has {', '.join(ours) or 'no files of ours'}")
+    if PROPERTIES_FILE not in names:
+        for name in difflib.get_close_matches(PROPERTIES_FILE, names, n=1, cutoff=0.8):
+            yield Finding("layout", "warning", f"{name} is not read. Rename it {PROPERTIES_FILE}.")
+    if "requirements.txt" in names:
+        message = "requirements.txt is not installed. Install it beside rollserve yourself."
+        yield Finding("layout", "warning", message)
+    if (folder / "code/inference.py").exists() and "model.py" not in names:
+        message = "code/inference.py is not run. Move its work into a model.py with a handle()."
+        yield Finding("layout", "warning", message)
+
+
+def _settings(deployment: Deployment) -> Iterator[Finding]:
+    configuration = deployment.configuration
+    yield from (
+        Finding("settings", "ok", line) for line in configuration.describe() or ["Defaults"]
+    )
+    yield from (Finding("settings", "warning", line) for line in configuration.warnings())
+
+
+def _model(report: Report) -> Iterator[Finding]:
+    if report.parameters:
+        count = f"{report.parameters:,} parameters"
+        yield Finding("weights", "ok", f"A {report.family} model of {count}, in {report.folder}")
+    if report.tokenizer:
+        yield Finding("tokenizer", "ok", report.tokenizer)
+    if report.chat_template == "none":
+        yield Finding("chat template", "ok", "None, as is usual for a base model")
+    elif report.chat_template == "renders":
+        yield Finding("chat template", "ok", "It renders a user's message")
+    elif report.chat_template:
+        remedy = "Mend chat_template.jinja, or chat_template in tokenizer_config.json."
+        yield Finding("chat template", "warning", f"It {report.chat_template}. {remedy}")
+    if (memory := report.memory) and memory.kv_cache:
+        weights, cache, free = map(
+            format_bytes, (memory.weights, memory.kv_cache, memory.available)
+        )
+        needs = f"{weights} of weights and up to {cache} of KV cache"
+        yield Finding("memory", "ok", f"{needs}, of {free} free on this machine's {report.device}")
+    if report.backend:  # otherwise the failure's own message lists the rungs
+        for attempt in report.rungs:
+            yield from _rung(attempt, report)
+    yield from (Finding("model", "warning", warning) for warning in report.warnings)
+
+
+def _rung(attempt: Attempt, report: Report) -> Iterator[Finding]:
+    if attempt.result != "passed":
+        status: Status = "ok" if attempt.result == "declined" else "warning"
+        yield Finding("backend", status, f"Not {attempt.name}: {attempt.reason}")
+        return
+    why = "the first that the settings allow to pass its proof"
+    yield Finding("backend", "ok", f"{attempt.name}, {why}. Context: {report.max_model_len} tokens")
+    for step in attempt.checks:
+        if step.error is None:
+            yield Finding("proof", "warning", f"{step.result.capitalize()}: {step.detail}")
+        else:
+            yield Finding(
+                "proof", "ok", f"{step.detail}: error {step.error:g}, limit {step.tolerance:g}"
+            )
+
+
+def _stage(report: Report | None) -> str:
+    """What start-up was at when it failed, from the first thing that it had yet to learn."""
+    if report is None or report.backend:
+        return "handler"
+    if not report.parameters:
+        return "weights"
+    if not report.tokenizer:
+        return "tokenizer"
+    return (
+        "memory" if report.memory and report.memory.weights > report.memory.available else "backend"
+    )

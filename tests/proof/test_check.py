@@ -1,0 +1,78 @@
+"""`rollserve check`, as a user runs it."""
+
+import json
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+
+from tests.support import tiny
+from tests.support.server import PATIENCE, ROLLSERVE, model_folder
+
+
+def run(*arguments):
+    command = [ROLLSERVE, "check", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
+
+
+def findings(target, status):
+    """By topic. The exit status must agree with them."""
+    result = run(target, "--json")
+    verdict = json.loads(result.stdout)
+    failed = any(finding["status"] == "error" for finding in verdict["findings"])
+    assert (result.returncode, verdict["ok"]) == (failed, not failed)
+    return {f["topic"]: f["message"] for f in verdict["findings"] if f["status"] == status}
+
+
+@pytest.fixture
+def folder(tiny_llama, tmp_path):
+    return shutil.copytree(tiny_llama, tmp_path / "m")
+
+
+def test_an_archive_of_a_folder_with_small_mistakes(folder, tmp_path):
+    handler = "print('noise')\nfrom djl_python.huggingface import handle"
+    model_folder(folder, "option.max_modle_len=64", handler)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content")
+    with tarfile.open(tmp_path / "model.tar.gz", "w:gz") as archive:
+        archive.add(folder, "nested")
+    warnings = findings(tmp_path / "model.tar.gz", "warning")
+    assert warnings.keys() == {"settings", "chat template"}
+    assert "option.max_model_len" in warnings["settings"]
+    assert "Mend chat_template.jinja" in warnings["chat template"]
+
+
+def test_the_table_for_a_hub_id():
+    result = run("distilbert/distilgpt2")
+    rows = [line.split("  ") for line in result.stdout.splitlines() if line.startswith("ok")]
+    topics = {"settings", "weights", "tokenizer", "chat template", "memory", "backend", "proof"}
+    assert (result.returncode, {row[1] for row in rows}) == (0, topics)
+    assert result.stdout.endswith("It will serve.\n")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "topic", "remedy"),
+    [
+        (lambda f: model_folder(f, "option.dtype=fp12"), "settings", "use one of auto, fp32"),
+        (lambda f: model_folder(f, handler="import wombat"), "handler", "No module named 'wombat'"),
+        (lambda f: (f / "config.json").unlink(), "layout", "Nothing to serve"),
+        (lambda f: (f / "model.safetensors").write_text("oid sha256:0"), "weights", "download it"),
+        (lambda f: (f / "tokenizer.json").unlink(), "tokenizer", "Save the model's tokenizer"),
+        (lambda f: tiny.edit_json(f / "config.json", model_type="x"), "backend", "model_type 'x'"),
+    ],
+    ids=range(6),
+)
+def test_what_would_stop_serving(folder, spoil, topic, remedy):
+    spoil(folder)
+    assert remedy in findings(folder, "error")[topic]
+
+
+def test_archives_that_are_cut_short_or_reach_outside(folder, tmp_path):
+    path = tmp_path / "model.tar.gz"
+    with tarfile.open(path, "w:gz") as archive:
+        archive.add(folder, ".")
+    path.write_bytes(path.read_bytes()[:-5000])
+    assert "not a whole tar archive" in findings(path, "error")["layout"]
+    with tarfile.open(path, "w:gz") as archive:
+        archive.add(folder / "config.json", "../config.json")
+    assert "reaches outside" in findings(path, "error")["layout"]

@@ -1,0 +1,122 @@
+"""The transformers backend against plain uncached passes, beyond the proof's probes."""
+
+import numpy as np
+import pytest
+import torch
+
+from rollserve.backends.transformers.forward import Forward
+from rollserve.engine.scheduler import Scheduler
+from rollserve.engine.types import Request
+from tests.support import remote, tiny
+from tests.support.crowd import rungs
+from tests.support.proving import engine_for
+from tests.support.stepping import random_prompts
+from tests.support.variants import LLAMA, LONG, VARIANTS
+
+T5 = {
+    "d_model": 32,
+    "d_kv": 8,
+    "d_ff": 48,
+    "num_layers": 2,
+    "num_heads": 3,
+    "decoder_start_token_id": 0,
+}
+BART = {"d_model": 32, "max_position_embeddings": 512, "forced_eos_token_id": None}
+BART |= {
+    f"{side}_{key}": value
+    for side in ("encoder", "decoder")
+    for key, value in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))
+}
+LONGER = {"max_position_embeddings": 1024}
+PHI3 = LLAMA | LONGER | {"original_max_position_embeddings": 64, "rope_scaling": LONG}
+
+# A name, then the model, and how it should come to be batched.
+MODELS = {
+    "window": (("mistral", LLAMA | LONGER | {"sliding_window": 50}), "merged"),
+    "soft cap": (("gemma2", VARIANTS["gemma2"][1] | LONGER), "merged"),
+    "alibi": (VARIANTS["falcon-rw"], None),
+    "experts": (("mixtral", LLAMA | LONGER | {"num_local_experts": 4}), "merged"),
+    "state space": (
+        ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+        "merged",
+    ),
+    "t5": (("t5", T5), "merged"),
+    "bart": (("bart", BART | {"decoder_start_token_id": 2}), "one by one"),
+    "no cache": (("openai-gpt", {"n_embd": 32, "n_head": 2, "n_layer": 1}), "uncached"),
+    "fused": ("fused", "merged"),
+    "folded": ("folded", "merged"),
+}
+PROMPTS = random_prompts([70, 1, 45, 9, 400, 30], tiny.VOCAB_SIZE)
+COUNTS = [8, 20, 14, 5, 4, 20]
+
+
+def generate_together(started, prompts=PROMPTS):
+    requests = [Request(p, count, logprobs=True) for p, count in zip(prompts, COUNTS, strict=False)]
+    return [list(generation) for generation in [started.engine.submit(r) for r in requests]]
+
+
+def assert_matches(oracle, prompts, replies, padding=()):
+    for prompt, events in zip(prompts, replies, strict=True):
+        reply = [event.token_id for event in events]
+        if getattr(oracle.model.config, "is_encoder_decoder", False):
+            logits = oracle.decoder_logits(prompt, reply[:-1])
+        else:
+            logits = oracle.logits([*prompt, *reply[:-1], *padding])[len(prompt) - 1 :][
+                : len(reply)
+            ]
+        best = torch.from_numpy(logits).log_softmax(-1).max(-1)
+        assert reply == best.indices.tolist()
+        np.testing.assert_allclose([event.logprob for event in events], best.values, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_requests_that_join_and_leave_get_their_own_logits(tmp_path, name):
+    variant, batching = MODELS[name]
+    source = remote if isinstance(variant, str) else tiny
+    folder = source.save(variant, tmp_path)
+    settings = {"rolling_batch": "scheduler", "trust_remote_code": True, "max_model_len": 420}
+    settings |= {"max_rolling_batch_prefill_tokens": 32, "max_rolling_batch_size": 4}
+    with engine_for(folder, **settings) as (started, info):
+        assert batching in (None, info["rungs"][-1]["batching"])
+        assert_matches(source.Oracle(folder), PROMPTS, generate_together(started))
+
+
+@pytest.mark.parametrize("name", ["window", "t5", "state space"])
+def test_a_preempted_request_is_computed_again(tmp_path, name, monkeypatch):
+    monkeypatch.setattr("rollserve.dispatch.budget.size_cache", lambda *_: (5, 80))
+    preempted, preempt = [], Scheduler._preempt_newest
+    monkeypatch.setattr(Scheduler, "_preempt_newest", lambda self: preempted.append(preempt(self)))
+    folder = tiny.save(MODELS[name][0], tmp_path)
+    prompts = random_prompts([30, 30, 14], tiny.VOCAB_SIZE)
+    with engine_for(folder, rolling_batch="scheduler") as (started, _):
+        preempted.clear()
+        assert_matches(tiny.Oracle(folder), prompts, generate_together(started, prompts))
+    assert preempted
+
+
+def test_a_long_prompt_does_not_have_short_ones_padded_to_its_length(tmp_path, monkeypatch):
+    masks, cached = [], Forward.cached
+
+    def watched(self, sources, targets, state, num_cached, padding=None):
+        masks.extend([padding.target] if padding else [])
+        return cached(self, sources, targets, state, num_cached, padding)
+
+    monkeypatch.setattr(Forward, "cached", watched)
+    with engine_for(tiny.save(MODELS["window"][0], tmp_path), rolling_batch="scheduler") as (
+        started,
+        _,
+    ):
+        masks.clear()
+        generate_together(started)
+    assert max(len(mask) for mask in masks) > 2
+    assert max(mask.shape[1] for mask in masks) > 400
+    assert all(mask.shape[1] <= 2 * mask.sum(1).min() + 256 for mask in masks)
+
+
+@pytest.mark.parametrize("backend", ["native", "scheduler"])
+def test_long_rope_keeps_one_set_of_factors_whoever_shares_the_batch(tmp_path, backend):
+    folder = tiny.save(("phi3", PHI3), tmp_path)
+    with engine_for(folder, rolling_batch=backend) as (started, info):
+        assert len(rungs(info)) == 1
+        # Tokens after the reply change nothing, except that they make the oracle scale for length.
+        assert_matches(tiny.Oracle(folder), PROMPTS, generate_together(started), padding=[2] * 64)

@@ -1,0 +1,66 @@
+"""A crowd of staggered requests, whose replies must be those that an oracle gives each alone."""
+
+import textwrap
+
+from tests.support.server import at_once, model_folder
+from tests.support.tiny import TEXT
+
+# Lengths differ, so that requests join and leave a running batch.
+JOBS = [(TEXT[:150], 24), ("A", 9), (TEXT[:70], 30), (TEXT[90:110], 14), (TEXT[40:160], 5)]
+
+# Slows each step, so that tiny models overlap as real ones do, and notes the largest batch.
+SPY = """
+import time
+from djl_python import Output, huggingface
+from rollserve.engine.scheduler import Scheduler
+
+largest, schedule = [0], Scheduler.schedule
+
+def slowly(self):
+    time.sleep(0.004)
+    plan = schedule(self)
+    largest[0] = max(largest[0], len(plan))
+    return plan
+
+def handle(inputs):
+    if not inputs.is_empty() and inputs.get_as_json() == "largest batch":
+        return Output().add(largest[0])
+    output = huggingface.handle(inputs)
+    Scheduler.schedule = slowly  # only after the proof, whose batches must not count
+    return output
+"""
+
+
+def watched_folder(folder, properties="", fault=""):
+    """`fault` is code that runs in the worker before the model loads."""
+    properties = f"option.max_rolling_batch_prefill_tokens=48\n{textwrap.dedent(properties)}"
+    return model_folder(folder, properties, textwrap.dedent(fault) + SPY)
+
+
+def assert_serves_a_crowd(server, oracle):
+    """Every other request is streamed."""
+
+    def ask(index):
+        prompt, count = JOBS[index]
+        if index % 2:
+            return "".join(r["token"]["text"] for r in server.stream(prompt, max_new_tokens=count))
+        return server.generate(prompt, max_new_tokens=count)["generated_text"]
+
+    replies = at_once(ask, range(len(JOBS)), stagger=0.01)
+    assert replies == [oracle.text(prompt, count) for prompt, count in JOBS]
+    assert server.post("largest batch").json() > 1
+
+
+def rungs(info):
+    """Such as "native tuned failed reference", from `/info` or a report."""
+    return [
+        " ".join(
+            [
+                rung["backend"] if rung["backend"] == "native" else rung["batching"],
+                "torch" if rung["kernels"] == "torch" else "tuned",
+                rung["result"],
+                *([] if rung["result"] == "passed" else [rung["step"]]),
+            ]
+        )
+        for rung in info["rungs"]
+    ]
