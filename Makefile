@@ -4,8 +4,9 @@ PORT ?= 8080
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
-OLD := .venv/transformers-4.57
+OLD := .venv-4.57
 CSRC := $(wildcard serving/rollserve/kernels/cpu/csrc/*)
+SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(CSRC)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
@@ -16,7 +17,7 @@ help: ## List the targets
 
 install: $(INSTALLED) ## Build .venv, with the C++ kernels if there is a compiler
 
-$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(CSRC)
+$(INSTALLED): $(SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	@$(BIN)/python -c 'from rollserve.kernels.cpu import instruction_sets as built; \
@@ -29,16 +30,14 @@ serve: $(INSTALLED) ## Serve MODEL (a Hub id or a folder) on PORT
 test: $(INSTALLED) ## Run the tests
 	$(BIN)/pytest
 
-# The old library is laid over .venv, to spare a second torch.
-$(OLD)/installed: $(INSTALLED)
-	$(BIN)/pip install --upgrade --no-deps --target $(OLD) transformers==4.57.6 \
-	  huggingface_hub==0.36.2 tokenizers==0.22.2 requests charset-normalizer
+$(OLD)/installed: $(SOURCES)
+	test -x $(OLD)/bin/pip || $(PYTHON) -m venv $(OLD)
+	grep -v '^transformers' constraints.txt > $(OLD)/constraints.txt
+	$(OLD)/bin/pip install --constraint $(OLD)/constraints.txt --editable . 'transformers==4.57.*' pytest hypothesis
 	touch $@
 
-test-4.57: $(OLD)/installed ## Run the backends' tests on transformers 4.57
-	PYTHONPATH=$(CURDIR)/$(OLD) $(BIN)/python -c 'import transformers as t; assert t.__version__ < "5"'
-	PYTHONPATH=$(CURDIR)/$(OLD) $(BIN)/pytest tests/native tests/scheduler_based tests/proof \
-	  tests/server/test_real_models.py
+test-4.57: $(OLD)/installed ## Run the backends' tests on transformers 4.57, in .venv-4.57
+	$(OLD)/bin/pytest tests/native tests/scheduler_based tests/proof tests/server/test_real_models.py
 
 lint: $(INSTALLED) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -59,4 +58,4 @@ sweep: $(INSTALLED) ## Serve a tiny model of every causal architecture in transf
 	$(BIN)/python -m tests.sweep $(ONLY)
 
 clean: ## Remove .venv and the tools' caches
-	rm -rf .venv .hypothesis .*_cache
+	rm -rf .venv $(OLD) .hypothesis .*_cache

@@ -1,6 +1,7 @@
 """rollserve over HTTP against transformers' `generate` in process, on the same workloads."""
 
 import argparse
+import os
 import re
 import statistics
 import subprocess
@@ -19,9 +20,10 @@ from rollserve.bench.workloads import WORKLOADS, Workload
 
 
 @contextmanager
-def serving(model: str) -> Iterator[str]:
+def serving(model: str, rolling_batch: str) -> Iterator[str]:
     command = [sys.executable, "-m", "rollserve", "serve", model, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    environment = {**os.environ, "OPTION_ROLLING_BATCH": rolling_batch}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr
         try:
             for line in server.stderr:
@@ -57,6 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
+    parser.add_argument("--rolling-batch", default="auto", help="scheduler for that backend")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
 
@@ -65,7 +68,7 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     static_batches(model, tokenizer, Workload("warm-up", 1, 1, (8, 8), (8, 8)))
 
-    with serving(arguments.model) as url:
+    with serving(arguments.model, arguments.rolling_batch) as url:
         print("| Workload | rollserve, tok/s | `generate`, tok/s | Ratio |\n|---|--:|--:|--:|")
         for workload in (WORKLOADS[name] for name in arguments.workload or WORKLOADS):
             rounds = [  # in turn, so that a slow spell of the machine's falls on both

@@ -10,7 +10,7 @@ from rollserve.bench.workloads import WORKLOADS
 from rollserve.config.fetch import fetch_model
 from rollserve.config.settings import Settings
 from tests.support.server import Server, at_once, model_folder
-from tests.support.stepping import greedy, make_ops, native_runner
+from tests.support.stepping import assert_matches_oracle, greedy, make_ops, native_runner
 from tests.support.tiny import TEXT, Oracle
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,11 +52,9 @@ def test_native_logits_match_those_of_transformers(model_id, tmp_path):
     oracle = Oracle(model_id)
     prompts = [oracle.tokenizer.encode(prompt) for prompt in PROMPTS[1:4]]
     runner = native_runner(fetch_model(Settings(model_id=model_id), tmp_path), make_ops())
+    assert_matches_oracle(runner, oracle, prompts, 12)
     together = greedy(runner, prompts, 12, every=1, budget=7).logits
     for prompt, logits in zip(prompts, together, strict=True):
-        expected = oracle.logits(prompt + logits.argmax(1)[:-1].tolist())[len(prompt) - 1 :]
-        np.testing.assert_allclose(logits, expected, rtol=1e-4)
-        np.testing.assert_array_equal(logits.argmax(1), expected.argmax(1))
         np.testing.assert_array_equal(logits, greedy(runner, [prompt], 12).logits[0])
 
 

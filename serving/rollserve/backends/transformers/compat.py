@@ -8,6 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from rollserve.backends.checkpoint import Checkpoint
+
 # Version 5 would otherwise fetch and run compiled kernels from the Hub as some models load.
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
@@ -45,6 +47,15 @@ def for_this_version(config: Mapping[str, Any]) -> dict[str, Any]:
     if rope.get("rope_type") == "longrope":  # Phi-3 takes exactly these three keys
         rope = {"type": "longrope", **{k: rope[k] for k in ("short_factor", "long_factor")}}
     return values | {"rope_scaling": rope if scaled else None}
+
+
+def keep_stored_head(model: Any, checkpoint: Checkpoint) -> None:
+    """Where the config says "tied" and the stored matrices differ, version 4 discards the head."""
+    head, name = getattr(model, "lm_head", None), "lm_head.weight"
+    if _IS_4 and head and model.config.tie_word_embeddings and name in checkpoint.entries:
+        stored = checkpoint.read(name).to(head.weight, copy=True)
+        if not torch.equal(stored, head.weight):
+            head.weight = torch.nn.Parameter(stored)
 
 
 def old_config(config_class: Any, values: Mapping[str, Any]) -> Any:

@@ -64,6 +64,7 @@ def load_library_class(
         output_loading_info=True,
     )
     _require_all(found["missing_keys"], model)
+    compat.keep_stored_head(model, checkpoint)
     return Loaded(model.eval(), found["unexpected_keys"])
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from rollserve.backends.native.families.base import Config, Family, all_but
 from rollserve.backends.native.positions import Rope
 from rollserve.backends.native.spec import DecoderSpec, LayerSpec, Role
+from rollserve.backends.recipe import Recipe
 
 _NAMES: dict[Role, str] = {
     "embed": "wte",
@@ -51,6 +52,13 @@ def gpt2(config: Config) -> DecoderSpec:
     )
 
 
+def _gpt2_recipe(config: Config) -> Recipe:
+    """The SDPA attention of transformers 4.57 always scales in the usual way."""
+    by_depth = config.get("scale_attn_by_inverse_layer_idx", default=False)
+    usual = config.get("scale_attn_weights", default=True) and not by_depth
+    return Recipe(config.values, None if usual else "eager")
+
+
 def gpt_bigcode(config: Config) -> DecoderSpec:
     config.require("scale_attn_by_inverse_layer_idx", False)
     spec = gpt2(config.with_defaults(activation_function="gelu_pytorch_tanh"))
@@ -85,7 +93,7 @@ def gptj(config: Config) -> DecoderSpec:
 
 
 FAMILIES = (
-    Family("gpt2", ("GPT2LMHeadModel",), gpt2),
+    Family("gpt2", ("GPT2LMHeadModel",), gpt2, _gpt2_recipe),
     Family("gpt_bigcode", ("GPTBigCodeForCausalLM",), gpt_bigcode),
     Family("gptj", ("GPTJForCausalLM",), gptj),
 )
