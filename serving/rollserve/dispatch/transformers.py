@@ -37,9 +37,6 @@ class _Model:
     reference: Logits  # from one uncached pass, before any layer was replaced
     kernels: str = "torch"
 
-    def uncached(self) -> Logits:
-        return _uncached(self.forward, self.probe)
-
 
 class TransformersBackend:
     def __init__(self, task: Task) -> None:
@@ -64,16 +61,14 @@ class TransformersBackend:
             )
             max_model_len = task.allocate(runner, model.max_model_len)
             probes = make_probes(task.probe_tokens, max_model_len)
-            expected = (
-                model.reference if probes[0] == model.probe else _uncached(model.forward, probes[0])
-            )
+            expected = [_uncached(model.forward, probe) for probe in probes]
             alone = [run_probes(runner, [probe])[0] for probe in probes]
             detail = (
-                f"{type(model.forward.model).__name__} token by token against one uncached pass"
+                f"{type(model.forward.model).__name__} token by token against uncached passes"
             )
-            proof.require(relative_error(alone[0], expected), limit, detail)
+            proof.require(max(map(relative_error, alone, expected)), limit, detail)
         with proof.step("batching"):
-            runner.reads_in_chunks &= _agrees_in_chunks(runner, probes[0], expected, limit)
+            runner.reads_in_chunks &= _agrees_in_chunks(runner, probes[0], expected[0], limit)
             proof.batching(runner, probes, alone, limit)
         return Proved(runner, vocab_size, max_model_len, model.forward.encoder_decoder)
 
@@ -86,7 +81,7 @@ class TransformersBackend:
         if model.kernels != kernels:
             model.kernels = kernels
             pack_linears(model.forward.model, self._task.hardware.ops(kernels))
-        error = relative_error(model.uncached(), model.reference)
+        error = relative_error(_uncached(model.forward, model.probe), model.reference)
         proof.require(error, tolerance(model.dtype), "packed linear layers against torch's")
 
     def _load(self, proof: Proof) -> _Model:

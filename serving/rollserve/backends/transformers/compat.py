@@ -49,6 +49,11 @@ def for_this_version(config: Mapping[str, Any]) -> dict[str, Any]:
     return values | {"rope_scaling": rope if scaled else None}
 
 
+def cache_offset(config: Any) -> int:
+    """Version 4's Mamba counts cache positions from the width of its convolution."""
+    return int(getattr(config, "conv_kernel", 0)) if _IS_4 else 0
+
+
 def keep_stored_head(model: Any, checkpoint: Checkpoint) -> None:
     """Where the config says "tied" and the stored matrices differ, version 4 discards the head."""
     head, name = getattr(model, "lm_head", None), "lm_head.weight"

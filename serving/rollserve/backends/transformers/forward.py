@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rollserve.backends.transformers.compat import CACHE_NAMES
+from rollserve.backends.transformers.compat import CACHE_NAMES, cache_offset
 from rollserve.errors import UnsupportedModelError
 
 
@@ -36,6 +36,7 @@ class Forward:
         if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             self._names.add("use_cache")  # configs saved in training often turn the cache off
         self._cache_name = next((name for name in CACHE_NAMES if name in parameters), None)
+        self._cache_offset = cache_offset(model.config)
         self.encoder_decoder = "decoder_input_ids" in parameters
         self._target = "decoder_" if self.encoder_decoder else ""
         self.target_prefix = _decoder_prefix(model) if self.encoder_decoder else []
@@ -77,8 +78,8 @@ class Forward:
             self._cache_name: state and state.cache,
         }
         if state:
-            end = num_cached + target_ids.shape[1]
-            arguments["cache_position"] = torch.arange(num_cached, end, device=self.device)
+            new = torch.arange(target_ids.shape[1], device=self.device)
+            arguments["cache_position"] = new + num_cached + self._cache_offset
         if self.encoder_decoder:
             arguments |= (
                 {"encoder_outputs": (state.encoded,)}
