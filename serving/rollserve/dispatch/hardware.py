@@ -52,5 +52,5 @@ class Hardware:
     def device(self) -> torch.device:
         return self.plain.device
 
-    def ops(self, name: str) -> Ops:
-        return self.plain if name == self.plain.name else CpuOps(name, self.num_threads)
+    def ops(self, name: str, among_torch_ops: bool = False) -> Ops:
+        return self.plain if name == self.plain.name else CpuOps(name, self.num_threads, among_torch_ops)

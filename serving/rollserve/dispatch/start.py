@@ -18,6 +18,7 @@ from rollserve.engine.loop import RollingEngine
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
 from rollserve.engine.tokenizer import Tokenizer
 from rollserve.engine.types import ModelCard
+from rollserve.kernels.cpu import host
 from rollserve.report import Report, journal
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ def start_engine(model_dir: Path, settings: Settings) -> Started:
     finally:
         journal.publish(report)
 
+    host.dismiss_openmp_threads()
+    host.keep_freed_memory()
     runner = proved.runner
     scheduling = SchedulerConfig(
         runner.num_blocks,

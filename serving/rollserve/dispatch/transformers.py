@@ -80,7 +80,7 @@ class TransformersBackend:
             )
         if model.kernels != kernels:
             model.kernels = kernels
-            pack_linears(model.forward.model, self._task.hardware.ops(kernels))
+            pack_linears(model.forward.model, self._task.hardware.ops(kernels, among_torch_ops=True))
         error = relative_error(_uncached(model.forward, model.probe), model.reference)
         proof.require(error, tolerance(model.dtype), "packed linear layers against torch's")
 

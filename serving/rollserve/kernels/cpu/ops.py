@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rollserve.kernels.base import BLOCK_SIZE, Activation, Affine, AttentionSpec, Batch
 from rollserve.kernels.cpu.arena import Arena
+from rollserve.kernels.cpu.host import openmp_entry
 
 # In the order of the enums in kernels.h.
 _ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu")
@@ -23,10 +24,10 @@ class CpuOps:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, instruction_set: str, num_threads: int) -> None:
+    def __init__(self, instruction_set: str, num_threads: int, among_torch_ops: bool = False) -> None:
         self.name = instruction_set
         self._kernels = import_module(f"rollserve.kernels.cpu._{instruction_set}")
-        self._kernels.set_num_threads(num_threads)
+        self._kernels.set_threads(num_threads, openmp_entry() if among_torch_ops else 0)
         self._arena = Arena()
 
     def weight_bytes(self, stored: torch.dtype) -> int:

@@ -151,7 +151,7 @@ EXPANDED_MODULE(MODULE_NAME, m) {
   const auto out = nb::arg().noconvert();
   m.attr("LANES") = kLanes;
   m.def("instruction_sets", instruction_sets);
-  m.def("set_num_threads", set_num_threads);
+  m.def("set_threads", set_threads);
   m.def("linear", py_linear, in, in, in, maybe, in, in, maybe, out);
   m.def("embed", py_embed, in, in, in, in, out);
   m.def("norm", py_norm, in, in, maybe, in, in, out);

@@ -24,11 +24,13 @@ bool spin_until(Condition holds) {
   return true;
 }
 
+using GompParallel = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+
 class Pool {
  public:
   int size() const { return size_; }
 
-  void resize(int size) {
+  void resize(int size, GompParallel openmp) {
     std::lock_guard<std::mutex> only_caller(caller_);
     stopping_ = true;
     wake();
@@ -36,7 +38,8 @@ class Pool {
     helpers_.clear();
     stopping_ = false;
     size_ = size;
-    for (int i = 1; i < size; ++i) helpers_.emplace_back([this] { help(); });
+    openmp_ = openmp;
+    for (int i = 1; i < size && !openmp; ++i) helpers_.emplace_back([this] { help(); });
   }
 
   // Waits for the jobs, never for the helpers: one that the system has set aside delays nobody.
@@ -47,6 +50,8 @@ class Pool {
     count_ = count;
     unfinished_ = count;
     unclaimed_ = count;
+    if (openmp_)
+      return openmp_([](void* self) { static_cast<Pool*>(self)->drain(); }, this, size_, 0);
     if (sleepers_ > 0) wake();
     drain();
     while (unfinished_ > 0) std::this_thread::yield();
@@ -91,6 +96,7 @@ class Pool {
   std::mutex caller_, sleep_;
   std::condition_variable alarm_;
   std::vector<std::thread> helpers_;
+  GompParallel openmp_ = nullptr;
 };
 
 // Never destroyed: the engine's thread may still be in a kernel when the process exits.
@@ -101,7 +107,9 @@ Pool& pool() {
 
 }  // namespace
 
-void set_num_threads(int count) { pool().resize(count); }
+void set_threads(int count, uintptr_t gomp_parallel) {
+  pool().resize(count, reinterpret_cast<GompParallel>(gomp_parallel));
+}
 
 int num_threads() { return pool().size(); }
 

@@ -5,8 +5,9 @@
 
 namespace rollserve {
 
-// The caller's own thread counts as one.
-void set_num_threads(int count);
+// The caller's own thread counts as one. Given the address of an OpenMP runtime's GOMP_parallel,
+// the kernels run on its threads: between torch's ops, ours and its would spin in each other's way.
+void set_threads(int count, uintptr_t gomp_parallel);
 int num_threads();
 
 void run_jobs(int64_t count, void (*call)(const void* context, int64_t job), const void* context);

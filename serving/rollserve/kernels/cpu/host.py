@@ -1,0 +1,37 @@
+"""Two things that the kernels share with torch in one process: OpenMP's threads, and the heap."""
+
+import ctypes
+from typing import Any
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_OMP_PAUSE_SOFT = 1
+
+
+def openmp_entry() -> int:
+    """The address of GOMP_parallel in whichever OpenMP runtime torch loaded, or 0."""
+    function = _symbol("GOMP_parallel")
+    return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
+
+
+def dismiss_openmp_threads() -> None:
+    """For a thread that has done with torch, as the one that loads a model has.
+
+    Each thread that calls torch gets a team. With more team members than cores, however idle,
+    GNU OpenMP stops spinning between ops, and every op then begins by waking threads.
+    """
+    if pause := _symbol("omp_pause_resource_all"):
+        pause(_OMP_PAUSE_SOFT)
+
+
+def keep_freed_memory() -> None:
+    """A step frees what the next allocates. Handed back, its pages would fault in each time."""
+    if mallopt := _symbol("mallopt"):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def _symbol(name: str) -> Any:
+    """From torch's library, or any that it links to."""
+    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
