@@ -8,9 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rollserve.backends.native import decoder
+from rollserve.dispatch.hardware import Hardware
 from rollserve.dispatch.proof import relative_error
 from rollserve.errors import StartupError
 from rollserve.kernels.cpu.ops import PackedLinear
+from rollserve.kernels.plain import PlainOps
 from tests.support import remote, tiny
 from tests.support.crowd import rungs
 from tests.support.proving import info_for
@@ -152,6 +154,14 @@ def test_a_cpu_short_of_memory_keeps_the_transformers_backend_in_16_bits(tmp_pat
     info = info_for(folder, rolling_batch="scheduler")
     assert rungs(info) == ["merged tuned declined kernels", "merged torch passed"]
     assert info["memory"]["weights"] <= size
+
+
+def test_a_device_that_computes_in_16_bits_is_proved_as_finely(folder, monkeypatch):
+    like_a_gpu = Hardware(PlainOps(torch.device("cpu"), torch.bfloat16), None, 2, None)
+    monkeypatch.setattr(Hardware, "detect", lambda settings: like_a_gpu)
+    info = info_for(folder)
+    assert rungs(info) == ["native torch passed"]
+    assert references(info)[0]["tolerance"] == 1e-3
 
 
 def test_the_measure_of_error():

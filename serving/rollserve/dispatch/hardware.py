@@ -53,4 +53,8 @@ class Hardware:
         return self.plain.device
 
     def ops(self, name: str, among_torch_ops: bool = False) -> Ops:
-        return self.plain if name == self.plain.name else CpuOps(name, self.num_threads, among_torch_ops)
+        return (
+            self.plain
+            if name == self.plain.name
+            else CpuOps(name, self.num_threads, among_torch_ops)
+        )

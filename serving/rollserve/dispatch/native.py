@@ -1,6 +1,9 @@
 """The native backend's rungs. The whole checkpoint is read only after the cheap steps pass."""
 
+from dataclasses import replace
 from functools import cached_property
+
+import torch
 
 from rollserve.backends.native.decoder import Decoder
 from rollserve.backends.native.families import spec_of
@@ -13,6 +16,7 @@ from rollserve.dispatch.reference import Reference, Slice, compute_reference
 from rollserve.dispatch.rung import Proved, Task
 from rollserve.dispatch.twins import twin_errors
 from rollserve.kernels.base import Ops
+from rollserve.kernels.plain import PlainOps
 
 
 class NativeBackend:
@@ -52,6 +56,8 @@ class NativeBackend:
             proof.note(result, detail)
         if reference is None:
             return
+        if isinstance(ops, PlainOps):  # 16 bits' rounding would hide a wrong rotary base
+            ops = replace(ops, dtype=torch.float32)
         spec = self._slice.spec
         decoder = Decoder(spec, Weights(self._slice, spec), ops, reference.max_model_len)
         runner = NativeRunner(decoder)

@@ -63,9 +63,7 @@ class TransformersBackend:
             probes = make_probes(task.probe_tokens, max_model_len)
             expected = [_uncached(model.forward, probe) for probe in probes]
             alone = [run_probes(runner, [probe])[0] for probe in probes]
-            detail = (
-                f"{type(model.forward.model).__name__} token by token against uncached passes"
-            )
+            detail = f"{type(model.forward.model).__name__} token by token against uncached passes"
             proof.require(max(map(relative_error, alone, expected)), limit, detail)
         with proof.step("batching"):
             runner.reads_in_chunks &= _agrees_in_chunks(runner, probes[0], expected[0], limit)
@@ -80,7 +78,9 @@ class TransformersBackend:
             )
         if model.kernels != kernels:
             model.kernels = kernels
-            pack_linears(model.forward.model, self._task.hardware.ops(kernels, among_torch_ops=True))
+            pack_linears(
+                model.forward.model, self._task.hardware.ops(kernels, among_torch_ops=True)
+            )
         error = relative_error(_uncached(model.forward, model.probe), model.reference)
         proof.require(error, tolerance(model.dtype), "packed linear layers against torch's")
 

@@ -24,7 +24,9 @@ class CpuOps:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, instruction_set: str, num_threads: int, among_torch_ops: bool = False) -> None:
+    def __init__(
+        self, instruction_set: str, num_threads: int, among_torch_ops: bool = False
+    ) -> None:
         self.name = instruction_set
         self._kernels = import_module(f"rollserve.kernels.cpu._{instruction_set}")
         self._kernels.set_threads(num_threads, openmp_entry() if among_torch_ops else 0)
