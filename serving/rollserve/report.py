@@ -60,6 +60,7 @@ class Report(Struct):
     parameters: int | None = None
     backend: str | None = None
     kernels: str | None = None
+    quantize: str | None = None
     device: str | None = None
     max_model_len: int | None = None
     tokenizer: str | None = None

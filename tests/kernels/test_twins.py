@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from rollserve.kernels.base import BLOCK_SIZE, Affine, AttentionSpec, Batch, Rotary, Span
 from rollserve.kernels.cpu import instruction_sets
+from rollserve.kernels.quantize import quantize
 from tests.support.stepping import make_ops
 
 PLAIN = make_ops("torch")
@@ -57,6 +58,55 @@ def test_linear(ops, shape, dtype, activation, flags, seed):
     for row in range(0, rows, 7):
         alone = linear(x[row : row + 1], None if residual is None else residual[row : row + 1])
         assert torch.equal(alone[0], together[row])
+
+
+@given(
+    shape=st.tuples(
+        st.integers(0, 14) | st.integers(90, 110), st.integers(1, 200), st.integers(1, 130)
+    ),
+    bits=st.sampled_from([4, 8]),
+    gated=st.booleans(),
+    seed=SEEDS,
+)
+def test_quantised_linear(ops, shape, bits, gated, seed):
+    torch.manual_seed(seed)
+    rows, width, depth = shape
+    gate = random_affine(width, depth, torch.bfloat16, False) if gated else None
+    arguments = (random_affine(width, depth, torch.bfloat16, True), "relu", gate, bits)
+    # Rows that 16-bit integers hold exactly, so that only the order of additions differs.
+    x = torch.randint(-32767, 32768, (rows, depth)).index_fill(1, torch.tensor(0), 32767) / 2**14
+    linear, twin, residual = (
+        ops.linear(*arguments),
+        PLAIN.linear(*arguments),
+        torch.randn(rows, width),
+    )
+    together = linear(x, residual)
+    close(together, twin(x, residual))
+    for row in range(0, rows, 7):
+        assert torch.equal(linear(x[row : row + 1], residual[row : row + 1])[0], together[row])
+    if not gated:
+        ids = torch.randint(width, (9,)).int()
+        assert torch.equal(linear.embed(ids), twin.embed(ids))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantised_linear_rounds_each_row_by_its_own_scale(ops, bits):
+    torch.manual_seed(0)
+    affine = random_affine(2500, 100, torch.float32, False)  # enough to be packed in batches
+    affine.weight[7] = 0
+    x = torch.randn(6, 100) * torch.tensor([0, 1e-20, 1, 1e20, 1, 1])[:, None]
+    x[4, 99], x[5, 0] = torch.nan, torch.inf
+    actual, twin = ops.linear(affine, bits=bits)(x), PLAIN.linear(affine, bits=bits)
+    half_a_level = x[:4].abs().amax(1, keepdim=True) / 32767 / 2
+    assert ((actual - twin(x))[:4].abs() <= half_a_level * twin.affine.weight.abs().sum(1)).all()
+    assert actual[4:].isnan().all()
+
+
+@pytest.mark.parametrize(("bits", "limit"), [(8, 0.0056), (4, 0.083)])
+def test_quantising_loses_no_more_than_it_should(bits, limit):
+    """For normal weights, scaling by each group's largest loses 0.0054 in 8 bits and 0.086 in 4."""
+    weight = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
+    assert (quantize(weight, bits).dequantize(256) - weight).norm() / weight.norm() < limit
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

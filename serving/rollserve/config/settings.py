@@ -32,6 +32,15 @@ ALIASES = {
 }
 
 _DTYPES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+# LMI's, TGI's and ipex-llm's names for quantising at load. Their other names describe a checkpoint.
+_BITS: dict[str, Literal[4, 8]] = {
+    **dict.fromkeys(
+        ("int8", "bitsandbytes", "bitsandbytes8", "dynamic_int8", "eetq", "sym_int8"), 8
+    ),
+    **dict.fromkeys(
+        ("int4", "bitsandbytes4", "bitsandbytes-nf4", "bitsandbytes-fp4", "sym_int4"), 4
+    ),
+}
 _lower = BeforeValidator(str.lower)
 _Count = Field(ge=1, lt=2**31, description="a whole number, 1 or more")
 
@@ -53,6 +62,16 @@ class Settings(BaseModel):
         Literal["auto", "fp32", "fp16", "bf16"],
         BeforeValidator(lambda name: _DTYPES.get(name.lower(), name.lower())),
     ] = "auto"
+    quantize: Annotated[
+        Literal[
+            "none", "int8", "int4", "bitsandbytes", "bitsandbytes8", "bitsandbytes4",
+            "bitsandbytes-nf4", "bitsandbytes-fp4", "dynamic_int8", "eetq", "sym_int8", "sym_int4",
+            "awq", "compressed-tensors", "exl2", "fp8", "gptq", "marlin", "smoothquant",
+        ],
+        _lower,
+    ] = "none"  # fmt: skip
+    load_in_8bit: bool = False
+    load_in_4bit: bool = False
 
     rolling_batch: Annotated[
         Literal[
@@ -72,6 +91,17 @@ class Settings(BaseModel):
     disable_custom_kernels: bool = False
     fallback: bool = True
     output_formatter: Annotated[Literal["json", "jsonlines", "sse", "none"], _lower] = "none"
+
+    @property
+    def bits(self) -> Literal[4, 8] | None:
+        if self.quantize != "none":
+            return _BITS.get(self.quantize)
+        return 4 if self.load_in_4bit else 8 if self.load_in_8bit else None
+
+    @property
+    def quantized_by(self) -> str:
+        named = self.quantize != "none"
+        return f"option.quantize={self.quantize}" if named else f"option.load_in_{self.bits}bit"
 
     @classmethod
     def parse(cls, properties: Mapping[str, Any], sources: Mapping[str, str] = {}) -> "Settings":
@@ -101,9 +131,10 @@ NOT_HONOURED: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("batch_size", "max_dynamic_batch_size", "minWorkers", "maxWorkers"), ("1",)),
     **dict.fromkeys(("tensor_parallel_degree", "pipeline_parallel_degree"), ("1",)),
     **dict.fromkeys(("tgi_compat", "bedrock_compat", "enable_streaming"), ("false",)),
-    **dict.fromkeys(("enable_lora", "load_in_8bit", "load_in_4bit"), ("false",)),
-    **dict.fromkeys(("mpi_mode", "async_mode", "enable_auto_tool_choice"), ("false",)),
-    **dict.fromkeys(("quantize", "max_loras", "max_batch_delay", "load_on_devices"), _ANY),
+    **dict.fromkeys(
+        ("enable_lora", "mpi_mode", "async_mode", "enable_auto_tool_choice"), ("false",)
+    ),
+    **dict.fromkeys(("max_loras", "max_batch_delay", "load_on_devices"), _ANY),
     **dict.fromkeys(("chat_template", "tool_call_parser", "reasoning_parser", "s3url"), _ANY),
     **dict.fromkeys(("predict_timeout", "env", "gpu_memory_utilization"), _ANY),
     "task": ("text-generation",),

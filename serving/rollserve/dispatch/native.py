@@ -26,7 +26,8 @@ class NativeBackend:
     def prove(self, proof: Proof) -> Proved:
         task = self._task
         with proof.step("load"):
-            weights = Weights(task.checkpoint, self._spec, task.hardware.requested_dtype)
+            bits = None if proof.attempt.kernels == "torch" else task.settings.bits
+            weights = Weights(task.checkpoint, self._spec, task.hardware.requested_dtype, bits)
             max_model_len = self._max_model_len
         with proof.step("kernels"):
             ops = task.hardware.ops(proof.attempt.kernels)
@@ -42,12 +43,12 @@ class NativeBackend:
             alone = [run_probes(runner, [probe])[0] for probe in probes]
             exact = ops is not task.hardware.plain
             proof.batching(runner, probes, alone, 0.0 if exact else tolerance(ops.dtype))
-        return Proved(runner, self._spec.vocab_size, max_model_len)
+        return Proved(runner, self._spec.vocab_size, max_model_len, bits=bits)
 
     def _prove_kernels(self, proof: Proof, ops: Ops, weights: Weights) -> None:
         if ops is self._task.hardware.plain and ops.device.type == "cpu":
             return  # these are the twins
-        for name, error in twin_errors(self._spec, ops, weights.dtype):
+        for name, error in twin_errors(self._spec, ops, weights):
             proof.require(error, tolerance(ops.dtype), f"{name} against its twin in plain torch")
 
     def _prove_slice(self, proof: Proof, ops: Ops) -> None:

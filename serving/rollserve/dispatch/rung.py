@@ -67,6 +67,7 @@ class Proved:
     vocab_size: int
     max_model_len: int
     encoder_decoder: bool = False
+    bits: int | None = None  # of its weights, if they were quantised
 
 
 class Backend(Protocol):

@@ -88,6 +88,19 @@ def _prove(
 
     report.backend, report.kernels = attempt.backend, attempt.kernels
     report.max_model_len = proved.max_model_len
+    if proved.bits:
+        report.quantize = f"int{proved.bits}"
+        logger.info(
+            "The weights are rollserve's own %s, as %s asks", report.quantize, settings.quantized_by
+        )
+    elif settings.bits:
+        report.warn(
+            f"{settings.quantized_by} has no effect: it needs the native backend's CPU kernels."
+        )
+    elif settings.quantize != "none":
+        report.warn(
+            f"option.quantize={settings.quantize} has no effect. Use int8 or int4."
+        )
     if attempt.batching == "uncached":
         report.warn(
             "The model is served with no cache, so each token costs as much as all before it."

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rollserve.backends.native.decoder import attention_spec
 from rollserve.backends.native.spec import DecoderSpec
+from rollserve.backends.native.weights import Weights
 from rollserve.dispatch.proof import relative_error
 from rollserve.kernels.base import Affine, Batch, Ops, Span
 from rollserve.kernels.plain import PlainOps
@@ -22,8 +23,8 @@ _STEPS = (
 )
 
 
-def twin_errors(spec: DecoderSpec, ops: Ops, stored: torch.dtype) -> Iterator[tuple[str, float]]:
-    """Each op's name and its error. `stored` is the type of the weights."""
+def twin_errors(spec: DecoderSpec, ops: Ops, weights: Weights) -> Iterator[tuple[str, float]]:
+    """Each op's name and its error. A quantised linear's twin has its weights dequantised."""
     twin = PlainOps(torch.device("cpu"))
     runs: dict[str, Callable[[_Synthetic], list[Tensor]]] = {
         "linear": _Synthetic.linear,
@@ -32,7 +33,8 @@ def twin_errors(spec: DecoderSpec, ops: Ops, stored: torch.dtype) -> Iterator[tu
     }
     for name, run in runs.items():
         ours, theirs = (
-            [t.float().cpu().numpy() for t in run(_Synthetic(spec, o, stored))] for o in (ops, twin)
+            [t.float().cpu().numpy() for t in run(_Synthetic(spec, o, weights))]
+            for o in (ops, twin)
         )
         yield name, max(map(relative_error, ours, theirs))
 
@@ -40,21 +42,23 @@ def twin_errors(spec: DecoderSpec, ops: Ops, stored: torch.dtype) -> Iterator[tu
 class _Synthetic:
     """Two of these draw the same tensors, whatever their ops."""
 
-    def __init__(self, spec: DecoderSpec, ops: Ops, stored: torch.dtype) -> None:
+    def __init__(self, spec: DecoderSpec, ops: Ops, weights: Weights) -> None:
         self._spec = spec
         self._ops = ops
-        self._stored = stored
+        self._weights = weights
         self._generator = torch.Generator().manual_seed(0)
 
     def linear(self) -> list[Tensor]:
-        spec, ops = self._spec, self._ops
+        spec, ops, bits = self._spec, self._ops, self._weights.bits("up")
         inner, outer = min(spec.mlp_size, _MAX_OUTPUTS), min(spec.hidden_size, _MAX_OUTPUTS)
         gated = "gate" in spec.names or "gate_up" in spec.names
         gate = self._affine(inner, spec.hidden_size) if gated else None
-        up = ops.linear(self._affine(inner, spec.hidden_size), spec.activation, gate)
-        down = ops.linear(self._affine(outer, spec.mlp_size))
-        outputs = [down.embed(torch.tensor([0, outer - 1], dtype=torch.int32, device=ops.device))]
+        up = ops.linear(self._affine(inner, spec.hidden_size), spec.activation, gate, bits)
+        down = ops.linear(self._affine(outer, spec.mlp_size), bits=bits)
+        head = ops.linear(self._affine(inner, spec.hidden_size), bits=self._weights.bits("head"))
+        outputs = [head.embed(torch.tensor([0, inner - 1], dtype=torch.int32, device=ops.device))]
         for rows in (1, 19):  # generating and reading a prompt take different tiles
+            outputs.append(head(self._input(rows, spec.hidden_size)))
             outputs.append(up(self._input(rows, spec.hidden_size)))
             outputs.append(down(self._input(rows, spec.mlp_size), self._input(rows, outer)))
         return outputs
@@ -81,7 +85,7 @@ class _Synthetic:
     def _affine(self, *shape: int) -> Affine:
         weight = torch.randn(shape, generator=self._generator) / shape[-1] ** 0.5
         bias = torch.randn(shape[0], generator=self._generator) / 10
-        return Affine(weight.to(self._stored), bias.to(self._stored))
+        return Affine(weight.to(self._weights.dtype), bias.to(self._weights.dtype))
 
     def _input(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._ops.device, self._ops.dtype)

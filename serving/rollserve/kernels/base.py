@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from rollserve.kernels.quantize import Bits
+
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -111,8 +113,13 @@ class Ops(Protocol):
         """The memory that one weight of this type takes, once loaded."""
 
     def linear(
-        self, affine: Affine, activation: Activation | None = None, gate: Affine | None = None
-    ) -> Linear: ...
+        self,
+        affine: Affine,
+        activation: Activation | None = None,
+        gate: Affine | None = None,
+        bits: Bits | None = None,
+    ) -> Linear:
+        """With `bits`, the weights are first quantised."""
 
     def norm(self, affine: Affine, eps: float, centre: bool) -> Norm:
         """LayerNorm if `centre`, else RMSNorm."""

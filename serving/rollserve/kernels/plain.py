@@ -17,6 +17,7 @@ from rollserve.kernels.base import (
     Rotary,
     Span,
 )
+from rollserve.kernels.quantize import Bits, quantize
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -37,8 +38,14 @@ class PlainOps:
         return self.dtype.itemsize
 
     def linear(
-        self, affine: Affine, activation: Activation | None = None, gate: Affine | None = None
+        self,
+        affine: Affine,
+        activation: Activation | None = None,
+        gate: Affine | None = None,
+        bits: Bits | None = None,
     ) -> "PlainLinear":
+        if bits:  # as a twin only: it saves nothing
+            affine, gate = _rounded(affine, bits), gate and _rounded(gate, bits)
         gate = gate and self._place(gate, self.dtype)
         return PlainLinear(self._place(affine, self.dtype), activation, gate)
 
@@ -53,6 +60,10 @@ class PlainOps:
         weight, bias = affine
         place = partial(Tensor.to, device=self.device, dtype=dtype, copy=True)
         return Affine(place(weight), None if bias is None else place(bias))
+
+
+def _rounded(affine: Affine, bits: Bits) -> Affine:
+    return affine._replace(weight=quantize(affine.weight, bits).dequantize(affine.weight.shape[1]))
 
 
 @dataclass(frozen=True)

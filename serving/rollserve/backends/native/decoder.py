@@ -8,7 +8,7 @@ from torch import Tensor
 from rollserve.backends.native.positions import Rope
 from rollserve.backends.native.spec import DecoderSpec, Role
 from rollserve.backends.native.weights import Weights
-from rollserve.kernels.base import AttentionSpec, Batch, Norm, Ops, Rotary
+from rollserve.kernels.base import AttentionSpec, Batch, Linear, Norm, Ops, Rotary
 from rollserve.logs import progress
 
 
@@ -41,8 +41,11 @@ class _Parts:
     max_model_len: int
     tables: dict[Rope, Rotary] = field(default_factory=dict)
 
-    def linear(self, role: Role) -> Callable[[Tensor], Tensor]:
-        return self.ops.linear(self.weights.read(role)) if self.weights.has(role) else _unchanged
+    def linear(self, role: Role, layer: int = 0) -> Linear:
+        return self.ops.linear(self.weights.read(role, layer), bits=self.weights.bits(role))
+
+    def projection(self, role: Role) -> Callable[[Tensor], Tensor]:
+        return self.linear(role) if self.weights.has(role) else _unchanged
 
     def norm(self, role: Role, layer: int = 0) -> Norm:
         if not self.weights.has(role):
@@ -65,15 +68,15 @@ class Layer:
         spec, weights, ops = parts.spec, parts.weights, parts.ops
         self.spec = spec
         self.attention_norm = parts.norm("attention_norm", index)
-        self.qkv = ops.linear(weights.read_qkv(index))
+        self.qkv = ops.linear(weights.read_qkv(index), bits=weights.bits("qkv"))
         self.qk_norms = [parts.norm(r, index) for r in ("q_norm", "k_norm") if weights.has(r)]
         self.attention = ops.attention(attention_spec(spec, index, parts.rotary(index), ops))
-        self.out = ops.linear(weights.read("out", index))
+        self.out = parts.linear("out", index)
         self.out_norm = parts.norm("out_norm", index)
         self.mlp_norm = parts.norm("mlp_norm", index)
         up, gate = weights.read_up(index)
-        self.up = ops.linear(up, spec.activation, gate)
-        self.down = ops.linear(weights.read("down", index))
+        self.up = ops.linear(up, spec.activation, gate, weights.bits("up"))
+        self.down = parts.linear("down", index)
         self.down_norm = parts.norm("down_norm", index)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
@@ -112,16 +115,16 @@ class Decoder:
         self.spec = spec
         self.device = ops.device
         # The largest matrices come first, while there is room for them twice over.
-        self.embedding = ops.linear(weights.read("embed"))
+        self.embedding = parts.linear("embed")
         self.head = self.embedding if weights.head_is_embedding else parts.linear("head")
-        self.project_in = parts.linear("project_in")
+        self.project_in = parts.projection("project_in")
         self.position_embedding = (
-            ops.linear(weights.read("position_embed")) if weights.has("position_embed") else None
+            parts.linear("position_embed") if weights.has("position_embed") else None
         )
         self.embed_norm = parts.norm("embed_norm")
         self.layers = [Layer(parts, i) for i in progress(range(len(spec.layers)), "Loading layers")]
         self.final_norm = parts.norm("final_norm")
-        self.project_out = parts.linear("project_out")
+        self.project_out = parts.projection("project_out")
 
     def __call__(self, token_ids: Tensor, batch: Batch, rows: Tensor) -> Tensor:
         """Run the tokens, caching their keys and values, and return the logits of some `rows`."""

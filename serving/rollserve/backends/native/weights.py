@@ -11,15 +11,21 @@ from rollserve.backends.checkpoint import Checkpoint
 from rollserve.backends.native.spec import DecoderSpec, LayerRole, Role
 from rollserve.errors import UnsupportedModelError, some
 from rollserve.kernels.base import Affine, Ops
+from rollserve.kernels.quantize import Bits, bytes_per_weight
 
 _LAYER_ROLES = frozenset(get_args(LayerRole))
 
 
 class Weights:
     def __init__(
-        self, checkpoint: Checkpoint, spec: DecoderSpec, dtype: torch.dtype | None = None
+        self,
+        checkpoint: Checkpoint,
+        spec: DecoderSpec,
+        dtype: torch.dtype | None = None,
+        bits: Bits | None = None,
     ) -> None:
-        """`dtype` narrows the weights that are stored wider."""
+        """`dtype` narrows the weights that are stored wider, and `bits` quantises the matrices."""
+        self._bits = bits
         self._checkpoint = checkpoint
         self._spec = spec
         self._dtype = dtype
@@ -34,9 +40,22 @@ class Weights:
         self._account()
 
     def num_bytes(self, ops: Ops) -> int:
-        stored = {self._stored[name] for name in self._expected}
-        entries = (self._checkpoint.entries[name] for name in stored)
-        return sum(prod(e.shape) * ops.weight_bytes(self._narrowed(e.dtype)) for e in entries)
+        total = 0.0
+        for name, role in {
+            self._stored[n]: role for n, (role, _) in self._expected.items()
+        }.items():
+            _, shape, dtype = self._checkpoint.entries[name]
+            bits = self.bits(role) if len(shape) == 2 else None
+            total += prod(shape) * (
+                bytes_per_weight(bits) if bits else ops.weight_bytes(self._narrowed(dtype))
+            )
+        return round(total)
+
+    def bits(self, role: Role) -> Bits | None:
+        """An error in the vocabulary's matrices goes straight to the logits, so they keep 8."""
+        if role in ("embed", "head"):
+            return self._bits and 8
+        return self._bits if role in _LAYER_ROLES else None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -94,14 +113,14 @@ class Weights:
     def _is_transposed(self, role: Role) -> bool:
         return self._spec.transposed and role in _LAYER_ROLES
 
-    def _expect(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+    def _expect(self) -> Iterator[tuple[str, tuple[Role, tuple[int, ...]]]]:
         for role in self._spec.names:
             shape = _shape(self._spec, role)
             for layer in range(len(self._spec.layers) if role in _LAYER_ROLES else 1):
                 name = self._name(role, layer)
-                yield f"{name}.weight", shape[::-1] if self._is_transposed(role) else shape
+                yield f"{name}.weight", (role, shape[::-1] if self._is_transposed(role) else shape)
                 if role in self._spec.biased:
-                    yield f"{name}.bias", shape[:1]
+                    yield f"{name}.bias", (role, shape[:1])
 
     def _tie(self) -> None:
         """A tied matrix may be stored under either name, or both. Two that differ are not tied."""
@@ -117,7 +136,7 @@ class Weights:
             raise UnsupportedModelError(
                 f"it lacks tensors that its config implies: {some(missing)}"
             )
-        for name, shape in self._expected.items():
+        for name, (_, shape) in self._expected.items():
             entry = self._checkpoint.entries[self._stored[name]]
             if entry.dtype is None:
                 raise UnsupportedModelError(f"its tensor {name} is quantised")

@@ -1,4 +1,4 @@
-"""The op set on the C++ kernels. Weights keep their precision; all else is fp32.
+"""The op set on the C++ kernels. Weights are packed in any precision; all else is fp32.
 
 Tensors cross into C++ as NumPy views, which take a third of the time that DLPack does.
 """
@@ -14,10 +14,12 @@ from torch import Tensor
 from rollserve.kernels.base import BLOCK_SIZE, Activation, Affine, AttentionSpec, Batch
 from rollserve.kernels.cpu.arena import Arena
 from rollserve.kernels.cpu.host import openmp_entry
+from rollserve.kernels.cpu.packing import deal, pack_floats, pack_integers
+from rollserve.kernels.quantize import Bits
 
 # In the order of the enums in kernels.h.
 _ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu")
-_FORMATS = (torch.float32, torch.float16, torch.bfloat16)
+_FORMATS = (torch.float32, torch.float16, torch.bfloat16, 8, 4)
 
 
 class CpuOps:
@@ -36,9 +38,13 @@ class CpuOps:
         return min(stored.itemsize, 4)
 
     def linear(
-        self, affine: Affine, activation: Activation | None = None, gate: Affine | None = None
+        self,
+        affine: Affine,
+        activation: Activation | None = None,
+        gate: Affine | None = None,
+        bits: Bits | None = None,
     ) -> "PackedLinear":
-        return PackedLinear(self._kernels, self._arena, affine, activation, gate)
+        return PackedLinear(self._kernels, self._arena, affine, activation, gate, bits)
 
     def norm(self, affine: Affine, eps: float, centre: bool) -> "CpuNorm":
         return CpuNorm(self._kernels, affine, eps, centre)
@@ -57,32 +63,28 @@ class PackedLinear:
         affine: Affine,
         activation: Activation | None,
         gate: Affine | None,
+        bits: Bits | None,
     ) -> None:
         self._kernels = kernels
         self._activation = _ACTIVATIONS.index(activation)
         self._gated = gate is not None
         self._width, self._depth = affine.weight.shape
-        parts = [gate, affine] if gate else [affine]
-        dtype = torch.promote_types(parts[0].weight.dtype, parts[-1].weight.dtype)
+        parts, lanes = [gate, affine] if gate else [affine], kernels.LANES
+        weights = [part.weight for part in parts]
+        dtype = torch.promote_types(weights[0].dtype, weights[-1].dtype)
         dtype = dtype if dtype in _FORMATS else torch.float32
-        self._format = _FORMATS.index(dtype)
-
-        lanes = kernels.LANES
-        num_panels = -(-self._width * len(parts) // (2 * lanes))
-        panels = arena.zeros((num_panels, self._depth, 2 * lanes), dtype)
-        if dtype == torch.bfloat16:
-            vectors = panels.unflatten(2, (lanes, 2)).permute(0, 3, 2, 1)
-        else:
-            vectors = panels.unflatten(2, (2, lanes)).permute(0, 2, 3, 1)
-        biases = torch.zeros(num_panels, 2, lanes)
-        for index, (weight, bias) in enumerate(parts):
-            share = slice(index, index + 1) if gate else slice(None)
-            _deal_rows(weight, vectors[:, share])
-            if bias is not None:
-                _deal_rows(bias, biases[:, share])
+        self._format = _FORMATS.index(bits or dtype)
+        panels = (
+            pack_integers(weights, bits, lanes, arena)
+            if bits
+            else pack_floats(weights, dtype, lanes, arena)
+        )
         self._panels = panels.view(torch.uint8).numpy()
-        has_bias = any(part.bias is not None for part in parts)
-        self._bias = biases.flatten(1).numpy() if has_bias else None
+        self._bias = None
+        if any(part.bias is not None for part in parts):
+            biases = torch.zeros(len(panels), 2, lanes)
+            deal([torch.zeros(self._width) if bias is None else bias for _, bias in parts], biases)
+            self._bias = biases.flatten(1).numpy()
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = x.numpy()
@@ -91,6 +93,7 @@ class PackedLinear:
             rows,
             self._panels,
             self._format,
+            self._depth,
             self._bias,
             self._activation,
             self._gated,
@@ -103,16 +106,6 @@ class PackedLinear:
         out = np.empty((len(ids), self._depth), np.float32)
         self._kernels.embed(ids.numpy(), self._panels, self._format, self._width, out)
         return torch.from_numpy(out)
-
-
-def _deal_rows(rows: Tensor, panels: Tensor) -> None:
-    """Copy [rows, ...] into [panels, vectors, lanes, ...], without a padded copy in between."""
-    _, vectors, lanes = panels.shape[:3]
-    whole = len(rows) // (vectors * lanes)
-    panels[:whole] = rows[: whole * vectors * lanes].unflatten(0, (whole, vectors, lanes))
-    for vector, rest in enumerate(rows[whole * vectors * lanes :].split(lanes)):
-        if len(rest):
-            panels[whole, vector, : len(rest)] = rest
 
 
 class CpuNorm:

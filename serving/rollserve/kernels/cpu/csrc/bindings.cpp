@@ -44,9 +44,12 @@ bool all_below(const int32_t* indices, int64_t count, int64_t limit) {
   return true;
 }
 
-Panels as_panels(const Bytes& weight, int format) {
-  REQUIRE(dim(weight, 2) == 2 * kLanes * (Format(format) == Format::kFp32 ? 4 : 2));
-  return {weight.data(), Format(format), dim(weight, 0), dim(weight, 1)};
+Panels as_panels(const Bytes& weight, Format format, int64_t depth) {
+  const int64_t steps = dim(weight, 1), step_bytes = dim(weight, 2);
+  const int64_t steps_per_group = 1 + kGroupSize / (format == Format::kInt8 ? 2 : 4);
+  REQUIRE(steps == (is_integer(format) ? ceil_div(depth, kGroupSize) * steps_per_group : depth));
+  REQUIRE(step_bytes == 2 * kLanes * (format == Format::kFp32 ? 4 : 2));
+  return {weight.data(), format, dim(weight, 0), depth, step_bytes, steps * step_bytes};
 }
 
 Cache as_cache(const Floats<4>& keys, const Floats<4>& values) {
@@ -62,9 +65,9 @@ int64_t count_query_heads(const Floats<2>& qkv, const Cache& cache) {
   return heads;
 }
 
-void py_linear(Floats<2> x, Bytes weight, int format, MaybeFloats<2> bias, int activation,
-               bool gated, MaybeFloats<2> residual, Floats<2> out) {
-  const Panels panels = as_panels(weight, format);
+void py_linear(Floats<2> x, Bytes weight, int format, int64_t depth, MaybeFloats<2> bias,
+               int activation, bool gated, MaybeFloats<2> residual, Floats<2> out) {
+  const Panels panels = as_panels(weight, Format(format), depth);
   REQUIRE(dim(x, 0) == dim(out, 0) && dim(x, 1) == panels.depth);
   REQUIRE(ceil_div(dim(out, 1), gated ? kLanes : 2 * kLanes) == panels.count);
   REQUIRE(!bias || int64_t(bias->size()) == panels.count * 2 * kLanes);
@@ -75,8 +78,8 @@ void py_linear(Floats<2> x, Bytes weight, int format, MaybeFloats<2> bias, int a
 }
 
 void py_embed(Indices ids, Bytes weight, int format, int64_t vocab_size, Floats<2> out) {
-  const Panels panels = as_panels(weight, format);
-  REQUIRE(dim(out, 0) == dim(ids, 0) && dim(out, 1) == panels.depth);
+  const Panels panels = as_panels(weight, Format(format), dim(out, 1));
+  REQUIRE(dim(out, 0) == dim(ids, 0));
   REQUIRE(vocab_size <= panels.count * 2 * kLanes);
   REQUIRE(all_below(ids.data(), ids.size(), vocab_size));
   nb::gil_scoped_release unlocked;
@@ -152,7 +155,7 @@ EXPANDED_MODULE(MODULE_NAME, m) {
   m.attr("LANES") = kLanes;
   m.def("instruction_sets", instruction_sets);
   m.def("set_threads", set_threads);
-  m.def("linear", py_linear, in, in, in, maybe, in, in, maybe, out);
+  m.def("linear", py_linear, in, in, in, in, maybe, in, in, maybe, out);
   m.def("embed", py_embed, in, in, in, in, out);
   m.def("norm", py_norm, in, in, maybe, in, in, out);
   m.def("rotate_and_cache", py_rotate_and_cache, out, out, out, in, in, maybe, in);

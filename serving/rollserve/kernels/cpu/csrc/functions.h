@@ -15,7 +15,6 @@ ALWAYS_INLINE Vec polynomial(Vec x, const float (&highest_first)[N]) {
 
 // e^x = 2^n e^r with |r| <= ln(2) / 2. Exactly zero below -87, which attention's mask relies on.
 ALWAYS_INLINE Vec exp(Vec x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   constexpr float kTaylor[] = {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1, 1};
   x = x > 88.f ? splat(88.f) : x;
   const Vec shifted = fma(x, splat(1.44269504f), splat(kRounder));

@@ -7,14 +7,22 @@ namespace rollserve {
 
 // Numbered as in ops.py.
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
-enum class Format { kFp32, kFp16, kBf16 };
+enum class Format { kFp32, kFp16, kBf16, kInt8, kInt4 };
+
+constexpr bool is_integer(Format format) { return format >= Format::kInt8; }
+
+constexpr int kGroupSize = 32;  // depths that share a scale, as in quantize.py
 
 // A weight matrix in panels of two vectors' worth of outputs: [panels, depth, 2 * kLanes].
 // In bf16 the two vectors are interleaved, so that a shift and a mask widen them.
+//
+// With integers, each group of depths is a step of bf16 scales, then steps of 16-bit words. A
+// lane's two words hold two neighbouring depths. From its low end, a word has the first vector's
+// weight and then the second's; in 4 bits, the same follows for the next two depths.
 struct Panels {
   const void* data;
   Format format;
-  int64_t count, depth;
+  int64_t count, depth, step_bytes, panel_bytes;
 };
 
 struct LinearArgs {

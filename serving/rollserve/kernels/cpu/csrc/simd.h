@@ -13,6 +13,7 @@
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace rollserve {
 
@@ -29,6 +30,9 @@ constexpr int kLanes = 4, kRegisters = 16;
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
 template <class T = Vec>
 ALWAYS_INLINE T load(const void* from) {
@@ -71,6 +75,22 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// sum[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1]
+ALWAYS_INLINE Ints dot_pairs(Shorts a, Shorts b, Ints sum) {
+#if defined(__AVX512F__)
+  return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__x86_64__)
+  return sum + (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#elif defined(__aarch64__)
+  return sum + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+#else
+  for (int i = 0; i < kLanes; ++i) sum[i] += a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+  return sum;
+#endif
+}
+
 ALWAYS_INLINE Vec load_fp16(const void* from) {
 #if defined(__AVX512F__)
   return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
@@ -102,8 +122,9 @@ ALWAYS_INLINE float max_lane(Vec v) {
 
 // sums[r][v] += a[r][k] * b[k][v] for k = 0, 1, ... depth - 1, where load_b(k, b) fetches row k.
 //
-// Every product of matrices goes through here. A lane owns one output and adds its terms in the
-// order of k, so the tile's shape, which does depend on the batch, cannot change a result.
+// Every floating-point product of matrices goes through here. A lane owns one output and adds its
+// terms in the order of k, so the tile's shape, which does depend on the batch, cannot change a
+// result.
 template <int Rows, int Vecs, class LoadB>
 ALWAYS_INLINE void tile(Vec (&sums)[Rows][Vecs], const float* a, int64_t a_stride, int64_t depth,
                         LoadB load_b) {

@@ -1,0 +1,48 @@
+"""Low-bit weights: signed integers, with a scale for each group of a row."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Bits = Literal[4, 8]
+
+GROUP_SIZE = 32  # as in kernels.h
+
+# With sixteen levels, clipping a group's largest weight a little often suits the other 31 better.
+# These are where that weight may land. A scale's sign puts it on the longer, negative side.
+_LANDINGS: dict[Bits, tuple[float, ...]] = {8: (-127,), 4: (-7.2, -7.6, -8, -8.4, -8.8)}
+
+
+class Quantized(NamedTuple):
+    levels: Tensor  # int8 [rows, groups, GROUP_SIZE]; the last group is padded with zeros
+    scales: Tensor  # bf16 [rows, groups]
+
+    def dequantize(self, depth: int) -> Tensor:
+        return (self.levels * self.scales.float()[..., None]).flatten(1)[:, :depth]
+
+
+def quantize(weight: Tensor, bits: Bits) -> Quantized:
+    groups = functional.pad(weight.float(), (0, -weight.shape[1] % GROUP_SIZE))
+    groups = groups.reshape(len(weight), -1, GROUP_SIZE)
+    high, low = groups.amax(-1, keepdim=True), groups.amin(-1, keepdim=True)
+    largest = torch.where(high > -low, high, low)
+
+    def levels_at(scales: Tensor) -> Tensor:
+        ratios = groups / torch.where(scales == 0, 1, scales)
+        return ratios.round_().clamp_(-(1 << bits - 1), (1 << bits - 1) - 1)
+
+    scales, best = largest / _LANDINGS[bits][0], torch.zeros_like(largest)
+    for landing in _LANDINGS[bits] if bits == 4 else ():
+        levels = levels_at(largest / landing)
+        overlap, energy = (torch.linalg.vecdot(levels, t)[..., None] for t in (groups, levels))
+        fitted = overlap / energy.clamp(min=1)  # the least-squares scale for these levels
+        explained = fitted * overlap
+        scales, best = torch.where(explained > best, fitted, scales), best.maximum(explained)
+    scales = scales.bfloat16()  # first, so that the levels make up for its rounding
+    return Quantized(levels_at(scales.float()).to(torch.int8), scales[..., 0])
+
+
+def bytes_per_weight(bits: Bits) -> float:
+    return bits / 8 + torch.bfloat16.itemsize / GROUP_SIZE
