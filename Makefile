@@ -51,8 +51,11 @@ format: $(INSTALLED) ## Format the Python and the C++
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CSRC)
 
-bench: $(INSTALLED) ## Measure rollserve beside transformers' generate
-	$(BIN)/python benchmarks/versus_generate.py $(MODEL)
+bench: $(INSTALLED) ## Install the peers, measure everything, and update docs/performance.md
+	$(BIN)/python -m benchmarks.speed --write
+	$(BIN)/python -m benchmarks.speed --write HuggingFaceTB/SmolLM2-360M-Instruct --repeats 1
+	$(BIN)/python -m benchmarks.quality --write
+	$(BIN)/python -m benchmarks.scaling --write
 
 sweep: $(INSTALLED) ## Serve a tiny model of every causal architecture in transformers
 	$(BIN)/python -m tests.sweep $(ONLY)

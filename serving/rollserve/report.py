@@ -11,7 +11,7 @@ from msgspec import Struct
 
 logger = logging.getLogger(__name__)
 
-Step = Literal["load", "kernels", "reference", "batching"]
+Step = Literal["load", "own code", "kernels", "reference", "batching"]
 
 
 class Check(Struct):

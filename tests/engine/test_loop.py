@@ -11,7 +11,7 @@ from rollserve.engine.types import Request
 from rollserve.errors import CancelledError, GenerationError
 from tests.support import tiny
 
-NAN_AFTER, RAISE_AFTER = 200, 300
+NAN_AFTER, RAISE_AFTER = 200, 380
 
 
 class Counting:
@@ -50,6 +50,17 @@ def test_the_engine_outlives_a_failed_step(client):
     with pytest.raises(GenerationError, match="RuntimeError: a broken step"):
         tokens(client.submit(Request([RAISE_AFTER], 5)))
     assert tokens(client.submit(Request([10], 3))) == [11, 12, 13]
+
+
+@pytest.mark.parametrize("first", ["good", "bad"])
+def test_a_request_that_breaks_a_step_fails_alone(client, first):
+    requests = {"good": Request([10] * 20, 5000), "bad": Request([RAISE_AFTER - 90] * 11, 99)}
+    generations = {
+        name: client.submit(requests[name]) for name in sorted(requests, key=lambda n: n != first)
+    }
+    with pytest.raises(GenerationError, match="a broken step"):
+        tokens(generations["bad"])
+    assert tokens(generations["good"]) == [2 + (9 + i) % 98 for i in range(5000)]
 
 
 def test_cancelling_frees_a_slot_and_wakes_the_reader(client):

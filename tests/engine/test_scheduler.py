@@ -17,6 +17,7 @@ class Job:
     remaining: int
     arrives: int
     cancelled: int | None
+    guess: list
 
 
 # Two tokens only, so that prefixes often coincide.
@@ -26,6 +27,7 @@ JOBS = st.builds(
     remaining=st.integers(1, 12),
     arrives=st.integers(0, 15),
     cancelled=st.none() | st.integers(0, 40),
+    guess=st.lists(st.integers(0, 1), max_size=5),
 )
 CONFIGS = st.builds(
     SchedulerConfig,
@@ -34,6 +36,7 @@ CONFIGS = st.builds(
     max_batch_size=st.integers(1, 8),
     token_budget=st.integers(1, 40),
     prefix_caching=st.booleans(),
+    draft_budget=st.integers(0, 20),
 )
 
 
@@ -43,12 +46,16 @@ def run_on_cache(cache, plan, live):
     def slot(chunk, position):
         return chunk.block_table[position // BLOCK], position % BLOCK
 
+    def known(chunk):
+        drafted = chunk.token_ids[len(chunk.token_ids) - chunk.num_drafted :]
+        return live[chunk.sequence_id].tokens + drafted
+
     writes = [(chunk, p) for chunk in plan for p in range(chunk.start, chunk.end)]
     assert len({slot(*write) for write in writes}) == len(writes), "two tokens share a slot"
     for chunk, position in writes:
-        cache[slot(chunk, position)] = live[chunk.sequence_id].tokens[: position + 1]
+        cache[slot(chunk, position)] = known(chunk)[: position + 1]
     for chunk in plan:
-        tokens = live[chunk.sequence_id].tokens
+        tokens = known(chunk)
         assert chunk.token_ids == tokens[chunk.start : chunk.end] != []
         assert chunk.samples == (chunk.end == len(tokens))
         for position in range(chunk.end):
@@ -84,9 +91,13 @@ def test_no_leak_no_double_use_and_no_starvation(config, jobs, failing_steps):
         run_on_cache(cache, plan, live)
         for chunk in (chunk for chunk in plan if chunk.samples):
             job = live[chunk.sequence_id]
-            job.remaining -= 1
-            job.tokens.append(sum(job.tokens) % 2)
-            scheduler.append(chunk.sequence_id, job.tokens[-1])
+            for guess in [*job.guess[: chunk.num_drafted], None]:
+                job.remaining -= 1
+                job.tokens.append(sum(job.tokens) % 2)
+                scheduler.append(chunk.sequence_id, job.tokens[-1], guess == job.tokens[-1])
+                if guess != job.tokens[-1]:
+                    break
+            scheduler.propose(chunk.sequence_id, job.guess[: max(0, job.remaining - 1)])
             if not job.remaining:
                 del live[chunk.sequence_id]
                 scheduler.remove(chunk.sequence_id)

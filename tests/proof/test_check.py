@@ -57,14 +57,21 @@ def test_the_table_for_a_hub_id():
         (lambda f: model_folder(f, handler="import wombat"), "handler", "No module named 'wombat'"),
         (lambda f: (f / "config.json").unlink(), "layout", "Nothing to serve"),
         (lambda f: (f / "model.safetensors").write_text("oid sha256:0"), "weights", "download it"),
+        (lambda f: (f / "generation_config.json").write_text('{"a": 1,}'), "weights", "Mend its"),
+        (lambda f: (f / "config.json").rename(f / "adapter_config.json"), "layout", "Merge it"),
         (lambda f: (f / "tokenizer.json").unlink(), "tokenizer", "Save the model's tokenizer"),
         (lambda f: tiny.edit_json(f / "config.json", model_type="x"), "backend", "model_type 'x'"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_what_would_stop_serving(folder, spoil, topic, remedy):
     spoil(folder)
     assert remedy in findings(folder, "error")[topic]
+
+
+def test_a_handler_that_keeps_its_warm_up_to_itself(folder):
+    model_folder(folder, handler="def handle(inputs): pass")
+    assert "nothing was proved" in findings(folder, "warning")["handler"]
 
 
 def test_archives_that_are_cut_short_or_reach_outside(folder, tmp_path):

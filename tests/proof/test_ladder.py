@@ -116,6 +116,31 @@ def test_a_missing_tensor_is_never_left_random(folder):
         info_for(folder)
 
 
+@pytest.mark.parametrize(
+    ("variant", "changes", "reason"),
+    [
+        ("llama-biased", {"attention_bias": False}, r"would drop .*k_proj\.bias"),
+        ("qwen3", {"model_type": "llama", "architectures": None}, r"would drop .*k_norm\.weight"),
+        ("llama", {"quantization_config": {"quant_method": "modelopt"}}, "quantised by modelopt"),
+        ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}, "does not generate text"),
+        ("llama", {"vocab_size": 400}, "other shapes for lm_head.weight"),
+    ],
+)
+def test_what_transformers_would_load_with_a_mere_warning_is_refused(
+    tmp_path, variant, changes, reason
+):
+    tiny.edit_json(tiny.save(variant, tmp_path) / "config.json", **changes)
+    with pytest.raises(StartupError, match=f"transformers, merged .* declined: .*{reason}"):
+        info_for(tmp_path)
+
+
+def test_own_code_is_compared_beyond_its_first_layers(tmp_path):
+    code = remote.save("rw-7b", tmp_path, n_layer=6) / "modelling_rw.py"
+    last_layer_is_still = "self.post_init(); self.transformer.h[-1].speeds.zero_()"
+    code.write_text(code.read_text().replace("self.post_init()", last_layer_is_still))
+    assert info_for(tmp_path, trust_remote_code=True)["backend"] == "transformers"
+
+
 def test_declining_is_not_stepping_down_unless_native_was_asked_for(folder):
     tiny.edit_json(folder / "config.json", hidden_act="mish")
     expected = ["native tuned declined load", "merged tuned passed"]

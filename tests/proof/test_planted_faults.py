@@ -101,6 +101,14 @@ def test_remote_code_edited_to_differ_from_its_family_is_what_serves(tmp_path, m
         assert_serves_a_crowd(server, remote.Oracle(folder))
 
 
+def test_own_code_that_kills_the_worker_costs_nothing_but_itself(tmp_path):
+    folder = remote.save("rw-7b", tmp_path)
+    (folder / "modelling_rw.py").write_text("import os\nos.abort()")
+    with Server(watched_folder(folder, "option.trust_remote_code=true")) as server:
+        assert rungs(server.info) == ["native tuned crashed own code", "native tuned passed"]
+        assert "killed a worker" in server.info["warnings"][0]
+
+
 def test_without_fallback_a_failure_stops_start_up(tmp_path):
     folder = watched_folder(tiny.save("llama", tmp_path), "option.fallback=false", RAISES)
     error = refusal(folder).rpartition("Error: Cannot serve")[2]

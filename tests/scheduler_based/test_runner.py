@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from rollserve.backends.checkpoint import Checkpoint
 from rollserve.backends.transformers.forward import Forward
+from rollserve.backends.transformers.loading import load_own_class
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.types import Request
+from rollserve.errors import GenerationError
 from tests.support import remote, tiny
 from tests.support.crowd import rungs
 from tests.support.proving import engine_for
@@ -120,3 +123,33 @@ def test_long_rope_keeps_one_set_of_factors_whoever_shares_the_batch(tmp_path, b
         assert len(rungs(info)) == 1
         # Tokens after the reply change nothing, except that they make the oracle scale for length.
         assert_matches(tiny.Oracle(folder), PROMPTS, generate_together(started), padding=[2] * 64)
+
+
+def test_a_prompt_that_breaks_the_model_fails_alone(tmp_path):
+    """RoBERTa declares two positions more than it can use."""
+    sizes = {
+        "hidden_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "is_decoder": True,
+    }
+    folder = tiny.save(
+        ("roberta", sizes | {"intermediate_size": 32, "max_position_embeddings": 128}), tmp_path
+    )
+    with engine_for(folder) as (started, _):
+        good, bad = (
+            started.engine.submit(Request([5] * length, count, logprobs=True))
+            for length, count in ((3, 100), (127, 1))
+        )
+        with pytest.raises(GenerationError):
+            list(bad)
+        assert_matches(tiny.Oracle(folder), [[5] * 3], [list(good)])
+
+
+def test_own_code_in_16_bits_keeps_its_buffers_in_fp32(tmp_path):
+    checkpoint = Checkpoint(remote.save("rw-7b", tmp_path))
+    model = load_own_class(checkpoint, checkpoint.config, torch.bfloat16, torch.device("cpu")).model
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+    assert torch.equal(
+        model.transformer.h[0].speeds, remote.Oracle(tmp_path).model.transformer.h[0].speeds
+    )

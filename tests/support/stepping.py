@@ -23,10 +23,10 @@ def make_ops(name=None, threads=2):
     return PlainOps(torch.device("cpu")) if name == "torch" else CpuOps(name, threads)
 
 
-def native_runner(folder, ops, dtype=None):
+def native_runner(folder, ops, dtype=None, bits=None):
     checkpoint = Checkpoint(folder)
     spec = spec_of(checkpoint.config)
-    runner = NativeRunner(Decoder(spec, Weights(checkpoint, spec, dtype), ops, 256))
+    runner = NativeRunner(Decoder(spec, Weights(checkpoint, spec, dtype, bits), ops, 256))
     runner.allocate(256)
     return runner
 

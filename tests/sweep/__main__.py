@@ -110,13 +110,14 @@ def outcome(model_type, folder):
 
     replies = [list(submit(0)), list(submit(1)), *map(list, [submit(0), submit(1)])]
     # Where `generate` differs from the model's own uncached passes, those define the model.
-    if not all(map(agrees, replies, expected * 2)) and not all(
-        map(agrees, replies, plain_passes(model) * 2)
-    ):
+    as_generate = all(map(agrees, replies, expected * 2))
+    if not (as_generate or all(map(agrees, replies, plain_passes(model) * 2))):
         return "WRONG", started.report.rungs[-1].name
     winner, *losers = reversed(started.report.rungs)
     why = losers[0].reason if winner.batching in ("one by one", "uncached") else ""
-    return f"{winner.backend}, {winner.batching}", why
+    return f"{winner.backend}, {winner.batching}" + (
+        "" if as_generate else ", unlike generate"
+    ), why
 
 
 def child(model_type, pipe):

@@ -18,6 +18,7 @@ from rollserve.errors import StartupError
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_DOWNLOAD_AGAIN = "If it is cut short, or is a Git LFS pointer, download it again."
 
 
 class Entry(NamedTuple):
@@ -53,7 +54,13 @@ class Checkpoint:
 
     @property
     def num_parameters(self) -> int:
-        return sum(prod(entry.shape) for entry in self.entries.values())
+        shapes = (entry.shape for entry in self.entries.values())
+        return sum(prod(shape) for shape in shapes if shape[:2] != (1, 1))  # those are causal masks
+
+    @property
+    def quantized_by(self) -> str | None:
+        settings = self.config.get("quantization_config")
+        return str(settings.get("quant_method", "an unnamed method")) if settings else None
 
     def read(self, name: str) -> Tensor:
         # The file is mapped afresh for each tensor, so pages already copied leave our memory.
@@ -108,16 +115,17 @@ def _unpickle(file: Path) -> dict[str, Tensor]:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    with _reading(path):
+    with _reading(path, "Mend its JSON."):
         return dict(json.loads(path.read_bytes()))
 
 
 @contextmanager
-def _reading(file: Path) -> Iterator[None]:
+def _reading(file: Path, remedy: str = _DOWNLOAD_AGAIN) -> Iterator[None]:
     try:
         yield
     except MemoryError:
         raise
     except Exception as error:
-        remedy = "If it is cut short, or is a Git LFS pointer, download it again."
+        if not file.exists():
+            raise StartupError(f"{file} is missing. Download the whole model again.") from None
         raise StartupError(f"Cannot read {file}: {error}. {remedy}") from None

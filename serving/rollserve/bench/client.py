@@ -50,7 +50,10 @@ def measure(url: str, workload: Workload, model: str | None = None) -> Result:
 
 
 async def _measure(url: str, workload: Workload, model: str | None) -> Result:
-    async with httpx.AsyncClient(timeout=_TIMEOUT_SECONDS, trust_env=False) as http:
+    unlimited = httpx.Limits(max_connections=None)  # the queue is the server's to keep
+    async with httpx.AsyncClient(
+        timeout=_TIMEOUT_SECONDS, trust_env=False, limits=unlimited
+    ) as http:
 
         async def client(jobs: Iterator[Job]) -> list[Timing]:
             return [await _complete(http, url, job, model) for job in jobs]

@@ -49,9 +49,11 @@ def check(target: str | None, environ: Mapping[str, str], flags: Mapping[str, st
     if failure:
         findings.append(Finding(_stage(report), "error", failure))
     elif not report:
-        findings.append(
-            Finding("handler", "ok", "It warms up. It loads no model of ours to prove.")
+        message = (
+            "It warms up without loading a model through rollserve, so nothing was proved. If it "
+            "calls djl_python.huggingface.handle, pass the warm-up call on too."
         )
+        findings.append(Finding("handler", "warning", message))
     return Verdict(not failure, findings, report)
 
 
@@ -124,9 +126,7 @@ def _rung(attempt: Attempt, report: Report) -> Iterator[Finding]:
     why = "the first that the settings allow to pass its proof"
     yield Finding("backend", "ok", f"{attempt.name}, {why}. Context: {report.max_model_len} tokens")
     for step in attempt.checks:
-        if step.error is None:
-            yield Finding("proof", "warning", f"{step.result.capitalize()}: {step.detail}")
-        else:
+        if step.error is not None:  # the rest are among the warnings
             yield Finding(
                 "proof", "ok", f"{step.detail}: error {step.error:g}, limit {step.tolerance:g}"
             )

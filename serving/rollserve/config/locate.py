@@ -36,10 +36,10 @@ class Deployment:
             model_dir = _unwrap(path.resolve())
         elif path.exists():
             raise StartupError(f"{target} is a file. Give the folder that holds the model.")
-        elif is_hub_id(target):
+        elif is_hub_id(target) and not target.endswith((".tar.gz", ".tgz", ".tar")):
             flags = {**flags, "model_id": target}
         else:
-            raise StartupError(f"There is no folder {target}, and it is not a Hub id (owner/name).")
+            raise StartupError(f"{target} does not exist, and is not a Hub id (owner/name).")
 
         configuration = Configuration.gather(model_dir, environ, flags)
         settings = configuration.settings()
@@ -50,6 +50,11 @@ class Deployment:
             )
             settings = configuration.settings()
         if not (settings.model_id or settings.entry_point or _holds_a_model(model_dir)):
+            if model_dir and (model_dir / "adapter_config.json").exists():
+                raise StartupError(
+                    f"{model_dir} holds only an adapter. Merge it into its base model with PEFT's "
+                    "merge_and_unload(), and save that."
+                )
             raise StartupError(
                 f"Nothing to serve in {model_dir or Path.cwd()}. Give a Hub id, or a folder with "
                 f"one of {', '.join(_MARKS_OF_A_MODEL)}; or set HF_MODEL_ID."

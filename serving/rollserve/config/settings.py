@@ -88,6 +88,9 @@ class Settings(BaseModel):
         ByteSize | None, Field(gt=0, description="a size, such as 500MB or 4GiB")
     ] = None
     enable_prefix_caching: bool = True
+    speculative_length: Annotated[
+        int, Field(ge=0, le=15, description="a whole number from 0 to 15")
+    ] = 0
     disable_custom_kernels: bool = False
     fallback: bool = True
     output_formatter: Annotated[Literal["json", "jsonlines", "sse", "none"], _lower] = "none"
@@ -134,7 +137,9 @@ NOT_HONOURED: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
         ("enable_lora", "mpi_mode", "async_mode", "enable_auto_tool_choice"), ("false",)
     ),
-    **dict.fromkeys(("max_loras", "max_batch_delay", "load_on_devices"), _ANY),
+    **dict.fromkeys(
+        ("speculative_draft_model", "max_loras", "max_batch_delay", "load_on_devices"), _ANY
+    ),
     **dict.fromkeys(("chat_template", "tool_call_parser", "reasoning_parser", "s3url"), _ANY),
     **dict.fromkeys(("predict_timeout", "env", "gpu_memory_utilization"), _ANY),
     "task": ("text-generation",),

@@ -44,6 +44,7 @@ _LAST_RESORTS = {
     "MAX_CONCURRENT_REQUESTS": "job_queue_size",
     "MAX_BATCH_SIZE": "max_rolling_batch_size",
     "MAX_BATCH_PREFILL_TOKENS": "max_rolling_batch_prefill_tokens",
+    "SPECULATE": "speculative_length",
     "DISABLE_CUSTOM_KERNELS": "disable_custom_kernels",
     "CUDA_MEMORY_FRACTION": "gpu_memory_utilization",
 }

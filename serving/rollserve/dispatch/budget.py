@@ -22,7 +22,7 @@ def require_memory(weight_bytes: int, device: torch.device) -> None:
     if weight_bytes > (free := free_memory(device)):
         raise StartupError(
             f"The weights need {format_bytes(weight_bytes)} on {device}, and {format_bytes(free)} "
-            "is free. Give the server more memory, or narrow fp32 weights with option.dtype=bf16."
+            "is free. Give the server more memory, or try option.quantize=int8."
         )
 
 

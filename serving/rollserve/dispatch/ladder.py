@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from rollserve.dispatch.native import NativeBackend
 from rollserve.dispatch.proof import Proof, ProofError
-from rollserve.dispatch.rung import Backend, Proved, Task
+from rollserve.dispatch.rung import Backend, Proved, Task, lost_to_own_code
 from rollserve.dispatch.transformers import TransformersBackend
 from rollserve.errors import StartupError, UnsupportedModelError, describe, is_fatal
 from rollserve.report import Attempt
@@ -19,16 +19,15 @@ _TRANSFORMERS = ("scheduler", "deepspeed")
 
 def climb(task: Task, publish: Callable[[], None]) -> tuple[Proved, Attempt]:
     """Rungs that are already in the task's report failed an earlier worker, and are not retried."""
-    tried = task.report.rungs
     backends: dict[str, Backend] = {
         "native": NativeBackend(task),
         "transformers": TransformersBackend(task),
     }
-    for attempt in _rungs(task, tried):
-        if earlier := next((a for a in tried if a.name == attempt.name), None):
+    for attempt in _rungs(task):
+        if earlier := next((a for a in _judged(task) if a.name == attempt.name), None):
             attempt = earlier
         else:
-            tried.append(attempt)
+            task.report.rungs.append(attempt)
             if proved := _try(backends[attempt.backend], Proof(attempt, publish)):
                 return proved, attempt
             publish()
@@ -40,20 +39,25 @@ def climb(task: Task, publish: Callable[[], None]) -> tuple[Proved, Attempt]:
     raise _refusal(task, "")
 
 
-def _rungs(task: Task, tried: list[Attempt]) -> Iterator[Attempt]:
-    """Reads `tried` as it grows, to leave out the rungs that earlier failures have ruled out."""
+def _judged(task: Task) -> list[Attempt]:
+    return [attempt for attempt in task.report.rungs if not lost_to_own_code(attempt)]
+
+
+def _rungs(task: Task) -> Iterator[Attempt]:
+    """Reads the report as it grows, to leave out the rungs that earlier failures have ruled out."""
 
     def tuned() -> str | None:
-        name = task.hardware.tuned
-        at_fault = (
-            a.step == "kernels" or a.result == "crashed" for a in tried if a.kernels == name
-        )
-        return None if any(at_fault) else name
+        own = (a for a in _judged(task) if a.kernels == task.hardware.tuned)
+        at_fault = any(a.step == "kernels" or a.result == "crashed" for a in own)
+        return None if at_fault else task.hardware.tuned
 
     def will_not_load(backend: str) -> bool:
+        """It failed before any kernel was called, so other kernels would not help."""
         return any(
-            a.backend == backend and a.step == "load" and a.result != "crashed" and not a.checks
-            for a in tried
+            a.backend == backend
+            and a.step == "load"
+            and not any(c.step == "kernels" for c in a.checks)
+            for a in _judged(task)
         )
 
     if task.settings.rolling_batch not in _TRANSFORMERS:
@@ -86,8 +90,8 @@ def _try(backend: Backend, proof: Proof) -> Proved | None:
         return None
     attempt.result = "passed"
     for check in attempt.checks:
-        measured = "" if check.error is None else f", error {check.error:g}"
-        logger.info("Proof, %s: %s (%s%s)", check.step, check.detail, check.result, measured)
+        if check.error is not None:
+            logger.info("Proof, %s: %s, error %g", check.step, check.detail, check.error)
     return proved
 
 

@@ -10,9 +10,9 @@ from rollserve.backends.native.families import spec_of
 from rollserve.backends.native.runner import NativeRunner
 from rollserve.backends.native.spec import DecoderSpec
 from rollserve.backends.native.weights import Weights
-from rollserve.dispatch.probes import Probe, make_probes, run_probes
+from rollserve.dispatch.probes import make_probes, run_probes
 from rollserve.dispatch.proof import Note, Proof, relative_error, tolerance
-from rollserve.dispatch.reference import Reference, Slice, compute_reference
+from rollserve.dispatch.reference import VOCAB_SIZE, Reference, compute_reference
 from rollserve.dispatch.rung import Proved, Task
 from rollserve.dispatch.twins import twin_errors
 from rollserve.kernels.base import Ops
@@ -22,6 +22,7 @@ from rollserve.kernels.plain import PlainOps
 class NativeBackend:
     def __init__(self, task: Task) -> None:
         self._task = task
+        self._reference: tuple[Reference | None, list[Note]] | None = None
 
     def prove(self, proof: Proof) -> Proved:
         task = self._task
@@ -52,6 +53,12 @@ class NativeBackend:
             proof.require(error, tolerance(ops.dtype), f"{name} against its twin in plain torch")
 
     def _prove_slice(self, proof: Proof, ops: Ops) -> None:
+        tokens = [token % VOCAB_SIZE for token in self._task.probe_tokens]
+        probe = make_probes(tokens, self._max_model_len)[0]
+        if self._reference is None:
+            self._reference = compute_reference(
+                self._task, proof, self._spec, probe, self._max_model_len
+            )
         reference, notes = self._reference
         for result, detail in notes:
             proof.note(result, detail)
@@ -59,11 +66,11 @@ class NativeBackend:
             return
         if isinstance(ops, PlainOps):  # 16 bits' rounding would hide a wrong rotary base
             ops = replace(ops, dtype=torch.float32)
-        spec = self._slice.spec
-        decoder = Decoder(spec, Weights(self._slice, spec), ops, reference.max_model_len)
+        spec = reference.checkpoint.spec
+        decoder = Decoder(spec, Weights(reference.checkpoint, spec), ops, reference.max_model_len)
         runner = NativeRunner(decoder)
         runner.allocate(4)
-        error = relative_error(run_probes(runner, [self._probe])[0], reference.logits)
+        error = relative_error(run_probes(runner, [probe])[0], reference.logits)
         detail = f"{len(spec.layers)} layers against {reference.author}"
         proof.require(error, tolerance(ops.dtype), detail)
 
@@ -74,17 +81,3 @@ class NativeBackend:
     @cached_property
     def _max_model_len(self) -> int:
         return self._task.context_length(self._spec.max_positions, self._spec.position_limit)
-
-    @cached_property
-    def _slice(self) -> Slice:
-        return Slice(self._task.checkpoint, self._spec)
-
-    @cached_property
-    def _probe(self) -> Probe:
-        tokens = [token % self._slice.spec.vocab_size for token in self._task.probe_tokens]
-        return make_probes(tokens, self._max_model_len)[0]
-
-    @cached_property
-    def _reference(self) -> tuple[Reference | None, list[Note]]:
-        trusted = self._task.settings.trust_remote_code
-        return compute_reference(self._slice, self._probe, self._max_model_len, trusted)

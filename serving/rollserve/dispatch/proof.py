@@ -46,11 +46,14 @@ class Proof:
         self.attempt = attempt
         self._publish = publish
 
-    @contextmanager
-    def step(self, step: Step) -> Iterator[None]:
-        """The front hears of it first, in case the worker does not survive it."""
+    def _announce(self, step: Step) -> None:
+        """The front hears of a step first, in case the worker does not survive it."""
         self.attempt.step = step
         self._publish()
+
+    @contextmanager
+    def step(self, step: Step) -> Iterator[None]:
+        self._announce(step)
         began = time.monotonic()
         try:
             yield
@@ -58,6 +61,15 @@ class Proof:
             if step != "load":
                 seconds = self.attempt.proof_seconds + time.monotonic() - began
                 self.attempt.proof_seconds = round(seconds, 2)
+
+    @contextmanager
+    def running_own_code(self) -> Iterator[None]:
+        step = self.attempt.step
+        self._announce("own code")
+        try:
+            yield
+        finally:
+            self._announce(step)
 
     def require(self, error: float, limit: float, detail: str) -> None:
         passed = error <= limit
@@ -67,6 +79,8 @@ class Proof:
             Check(attempt.step, "passed" if passed else "failed", detail, shown, limit)
         )
         attempt.error = max(attempt.error or 0.0, shown)
+        if error == np.inf:
+            raise ProofError(f"{detail}: the logits are NaN, or not comparable")
         if not passed:
             raise ProofError(f"{detail}: the error is {error:.2g}, over the limit of {limit:g}")
 

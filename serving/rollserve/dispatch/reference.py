@@ -21,12 +21,15 @@ from rollserve.backends.transformers.loading import (
     own_class_name,
 )
 from rollserve.dispatch.probes import Probe
-from rollserve.dispatch.proof import Note, Unproved
+from rollserve.dispatch.proof import Note, Proof, Unproved
+from rollserve.dispatch.rung import Task
 from rollserve.engine.runner import Logits
 from rollserve.errors import describe, is_fatal
+from rollserve.resources import available_memory
 
 _CPU = torch.device("cpu")
-_VOCAB_SIZE = 512  # a large model's embedding would outweigh all the rest of the slice
+_DEEP_BYTES = 4 << 30
+VOCAB_SIZE = 512  # a large model's embedding would outweigh all the rest of the slice
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers")
 # Where a config has these, they bring a window within a probe, and both kinds of layer to the top.
 _SHRUNK = {
@@ -38,17 +41,22 @@ _SHRUNK = {
 
 
 class Slice(Checkpoint):
-    """The first layers of a checkpoint, enough to have each kind, and its first tokens."""
+    """The first layers of a checkpoint, and the first tokens of its vocabulary."""
 
     is_view = True
 
-    def __init__(self, whole: Checkpoint, spec: DecoderSpec) -> None:
+    def __init__(
+        self, whole: Checkpoint, spec: DecoderSpec, config: Mapping[str, Any], count: int
+    ) -> None:
         self.folder = whole.folder
-        self.config = _shrink(whole.config, spec)
+        self.config = {**config, **{key: count for key in _LAYER_COUNTS if key in config}}
+        self.config |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
+        self.config["vocab_size"] = min(spec.vocab_size, VOCAB_SIZE)
+        if kinds := config.get("layer_types"):
+            self.config["layer_types"] = kinds[:count]
         self.spec = spec_of(self.config)
         self._whole = whole
-        dropped = range(len(self.spec.layers), len(spec.layers))
-        self._dropped = tuple(f"{spec.layer_prefix}.{index}." for index in dropped)
+        self._dropped = tuple(f"{spec.layer_prefix}.{i}." for i in range(count, len(spec.layers)))
         self._by_token = (f"{spec.names['embed']}.", f"{spec.names['head']}.")
 
     @cached_property
@@ -68,48 +76,58 @@ class Slice(Checkpoint):
         return name.removeprefix(self.spec.prefix).startswith(prefixes)
 
 
-def _shrink(config: Mapping[str, Any], spec: DecoderSpec) -> dict[str, Any]:
-    values = {**config, **{key: small for key, small in _SHRUNK.items() if config.get(key)}}
-    values["vocab_size"] = min(spec.vocab_size, _VOCAB_SIZE)
-    values |= {
-        key: 0 for key in ("pad_token_id", "bos_token_id", "eos_token_id") if values.get(key)
+def _shallow(whole: Checkpoint, spec: DecoderSpec) -> Slice:
+    """Just enough layers to have each kind, with a window that the probe crosses."""
+    config = {
+        **whole.config,
+        **{key: small for key, small in _SHRUNK.items() if whole.config.get(key)},
     }
-    if kinds := values.get("layer_types"):
-        values["layer_types"] = [*dict.fromkeys(kinds), *kinds][: len(kinds)]
-    shapes = [(layer.rope, layer.window) for layer in spec_of(values).layers]
-    count = min(len(shapes), max(2, 1 + max(map(shapes.index, shapes))))
-    if kinds:
-        values["layer_types"] = values["layer_types"][:count]
-    return values | {key: count for key in _LAYER_COUNTS if key in values}
+    if kinds := config.get("layer_types"):
+        config["layer_types"] = [*dict.fromkeys(kinds), *kinds][: len(kinds)]
+    shapes = [(layer.rope, layer.window) for layer in spec_of(config).layers]
+    return Slice(whole, spec, config, min(len(shapes), max(2, 1 + max(map(shapes.index, shapes)))))
+
+
+def _deep(whole: Checkpoint, spec: DecoderSpec) -> Slice:
+    """For a checkpoint's own code, which may treat any layer in its own way.
+
+    The window stays as it is. Old code sees one token more, which matters only in a small one.
+    """
+    layer_bytes = 4 * whole.num_parameters / len(spec.layers)
+    affordable = int(min(_DEEP_BYTES, available_memory() / 4) / layer_bytes)
+    return Slice(whole, spec, whole.config, min(len(spec.layers), max(2, affordable)))
 
 
 @dataclass(frozen=True)
 class Reference:
+    checkpoint: Slice
     author: str
     logits: Logits
     max_model_len: int  # that its rotary positions were scaled for
 
 
 def compute_reference(
-    checkpoint: Slice, probe: Probe, max_model_len: int, trust_remote_code: bool
+    task: Task, proof: Proof, spec: DecoderSpec, probe: Probe, max_model_len: int
 ) -> tuple[Reference | None, list[Note]]:
     """The best reference that will run, if any will; and what became of those that did not."""
     notes: list[Note] = []
-    if (name := own_class_name(checkpoint.config)) and trust_remote_code:
-        with _noting(notes, "not run", f"the checkpoint's own {name} fails here"):
-            return _from_own_code(checkpoint, probe, name), notes
-    elif name:
-        notes.append(("not run", f"the checkpoint's own {name} needs option.trust_remote_code"))
+    if name := own_class_name(task.checkpoint.config):
+        author = f"the checkpoint's own {name}"
+        if why_not := task.why_not_own_code:
+            notes.append(("not run", f"{author} {why_not}"))
+        else:
+            with _noting(notes, "not run", f"{author} fails here"), proof.running_own_code():
+                return _from_own_code(_deep(task.checkpoint, spec), probe, author), notes
     with _noting(notes, "not compared", f"transformers {compat.VERSION} is no reference"):
-        return _from_library(checkpoint, probe, max_model_len), notes
+        return _from_library(_shallow(task.checkpoint, spec), probe, max_model_len), notes
     return None, notes
 
 
-def _from_own_code(checkpoint: Slice, probe: Probe, name: str) -> Reference:
+def _from_own_code(checkpoint: Slice, probe: Probe, author: str) -> Reference:
     tokens = probe.prompt + probe.reply
     forward = Forward(load_own_class(checkpoint, checkpoint.config, torch.float32, _CPU).model)
     logits = forward.uncached([], tokens, probe.num_rows).numpy()
-    return Reference(f"the checkpoint's own {name}", logits, len(tokens))
+    return Reference(checkpoint, author, logits, len(tokens))
 
 
 def _from_library(checkpoint: Slice, probe: Probe, max_model_len: int) -> Reference:
@@ -121,7 +139,7 @@ def _from_library(checkpoint: Slice, probe: Probe, max_model_len: int) -> Refere
         positions = [*range(len(tokens) - 1), max_model_len - 1]
     logits = Forward(model).uncached([], tokens, probe.num_rows + 1, positions)[:-1].numpy()
     author = f"{type(model).__name__} of transformers {compat.VERSION}"
-    return Reference(author, logits, max_model_len)
+    return Reference(checkpoint, author, logits, max_model_len)
 
 
 @contextmanager

@@ -10,7 +10,12 @@ from rollserve.dispatch.hardware import Hardware
 from rollserve.dispatch.proof import Proof
 from rollserve.engine.runner import Runner
 from rollserve.errors import StartupError
-from rollserve.report import Memory, Report
+from rollserve.report import Attempt, Memory, Report
+
+
+def lost_to_own_code(attempt: Attempt) -> bool:
+    """Then the rung itself is not at fault, and gets another try without that code."""
+    return attempt.result == "crashed" and attempt.step == "own code"
 
 
 class SizedRunner(Runner, Protocol):
@@ -26,6 +31,13 @@ class Task:
     hardware: Hardware
     probe_tokens: list[int]
     report: Report
+
+    @property
+    def why_not_own_code(self) -> str | None:
+        """None if the checkpoint's code may run."""
+        if not self.settings.trust_remote_code:
+            return "needs option.trust_remote_code=true"
+        return "killed a worker" if any(map(lost_to_own_code, self.report.rungs)) else None
 
     def reserve(self, weight_bytes: int) -> None:
         device = self.hardware.device

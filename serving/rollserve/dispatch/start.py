@@ -1,6 +1,7 @@
 """From settings to a running engine that has been proved."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +14,14 @@ from rollserve.dispatch.hardware import Hardware
 from rollserve.dispatch.ladder import climb
 from rollserve.dispatch.rung import Proved, Task
 from rollserve.dispatch.tokenizer import load_tokenizer, try_chat_template
+from rollserve.dispatch.transformers import with_fixed_rope
 from rollserve.engine.client import EngineClient
 from rollserve.engine.loop import RollingEngine
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
 from rollserve.engine.tokenizer import Tokenizer
 from rollserve.engine.types import ModelCard
 from rollserve.kernels.cpu import host
-from rollserve.report import Report, journal
+from rollserve.report import Attempt, Report, journal
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ def start_engine(model_dir: Path, settings: Settings) -> Started:
         folder = Path(report.folder) if report.folder else fetch_model(settings, model_dir)
         report.folder = str(folder)
         checkpoint = Checkpoint(folder)
+        eos_token_ids = set(checkpoint.eos_token_ids)
         report.parameters = checkpoint.num_parameters
         family = family_of(checkpoint.config)
         report.family = family.name if family else checkpoint.config.get("model_type")
@@ -56,7 +59,7 @@ def start_engine(model_dir: Path, settings: Settings) -> Started:
         settings.max_rolling_batch_prefill_tokens,
         settings.enable_prefix_caching and runner.shares_blocks,
     )
-    eos_token_ids = checkpoint.eos_token_ids or {tokenizer.pretrained.eos_token_id} - {None}
+    eos_token_ids = eos_token_ids or {tokenizer.pretrained.eos_token_id} - {None}
     card = ModelCard(
         settings.served_model_name or settings.model_id or folder.name,
         tokenizer,
@@ -66,9 +69,9 @@ def start_engine(model_dir: Path, settings: Settings) -> Started:
         proved.encoder_decoder,
         settings.output_formatter,
     )
-    return Started(
-        EngineClient(RollingEngine(runner, Scheduler(scheduling), tokenizer)), card, report
-    )
+    draft_length = settings.speculative_length if runner.shares_blocks else 0
+    engine = RollingEngine(runner, Scheduler(scheduling), tokenizer, draft_length)
+    return Started(EngineClient(engine), card, report)
 
 
 def _prove(
@@ -78,8 +81,6 @@ def _prove(
     report.device = str(hardware.device)
     report.tokenizer = f"{type(tokenizer.pretrained).__name__}, {len(tokenizer.pretrained)} tokens"
     report.chat_template = try_chat_template(tokenizer)
-    if settings.rolling_batch in ("vllm", "disable"):
-        report.warn(f"option.rolling_batch={settings.rolling_batch} is served as auto.")
 
     vocab_size = checkpoint.config.get("vocab_size") or len(tokenizer.pretrained)
     tokens = [i % vocab_size for i in tokenizer.pretrained.encode(probes.TEXT, verbose=False)]
@@ -90,28 +91,42 @@ def _prove(
     report.max_model_len = proved.max_model_len
     if proved.bits:
         report.quantize = f"int{proved.bits}"
-        logger.info(
-            "The weights are rollserve's own %s, as %s asks", report.quantize, settings.quantized_by
-        )
-    elif settings.bits:
-        report.warn(
-            f"{settings.quantized_by} has no effect: it needs the native backend's CPU kernels."
-        )
-    elif settings.quantize != "none":
-        report.warn(
-            f"option.quantize={settings.quantize} has no effect. Use int8 or int4."
-        )
-    if attempt.batching == "uncached":
-        report.warn(
-            "The model is served with no cache, so each token costs as much as all before it."
-        )
-    if len(tokenizer.pretrained) > proved.vocab_size:
-        report.warn(
-            f"The tokenizer has {len(tokenizer.pretrained)} tokens and the model only "
-            f"{proved.vocab_size}, so a prompt with one of the last is refused."
-        )
+        logger.info("%s gives rollserve's own %s weights", settings.quantized_by, report.quantize)
+    for warning in _shortcomings(task, tokenizer, proved, attempt):
+        report.warn(warning)
     logger.info(
         "Serving a %s model by %s, up to %d tokens. The proof took %.1f s",
         *(report.family, attempt.name, proved.max_model_len, attempt.proof_seconds),
     )
     return proved
+
+
+def _shortcomings(
+    task: Task, tokenizer: Tokenizer, proved: Proved, attempt: Attempt
+) -> Iterator[str]:
+    """The ways in which what will serve is less than what was asked for."""
+    settings, config = task.settings, task.checkpoint.config
+    for check in attempt.checks:
+        if check.error is None:
+            yield f"{check.result.capitalize()}: {check.detail}."
+    if with_fixed_rope(config, settings.max_model_len) != config:
+        yield (
+            "Long RoPE is scaled for the whole context, so short prompts get different replies "
+            "than in transformers. For the same, set option.max_model_len to the config's "
+            "original_max_position_embeddings."
+        )
+    if settings.rolling_batch in ("vllm", "disable"):
+        yield f"option.rolling_batch={settings.rolling_batch} is served as auto."
+    if settings.bits and not proved.bits:
+        yield f"{settings.quantized_by} has no effect: it needs the native backend's CPU kernels."
+    if not settings.bits and settings.quantize != "none":
+        yield f"option.quantize={settings.quantize} has no effect. Use int8 or int4."
+    if settings.speculative_length and not proved.runner.shares_blocks:
+        yield "option.speculative_length has no effect: it needs the native backend."
+    if attempt.batching == "uncached":
+        yield "The model is served with no cache, so each token costs as much as all before it."
+    if len(tokenizer.pretrained) > proved.vocab_size:
+        yield (
+            f"The tokenizer has {len(tokenizer.pretrained)} tokens and the model only "
+            f"{proved.vocab_size}, so a prompt with one of the last is refused."
+        )

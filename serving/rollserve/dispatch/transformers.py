@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
+from rollserve.backends.checkpoint import Checkpoint
 from rollserve.backends.native.families import family_of, recipe_of
 from rollserve.backends.transformers import compat
 from rollserve.backends.transformers.forward import Forward
@@ -25,6 +27,8 @@ from rollserve.engine.runner import Logits
 from rollserve.errors import UnsupportedModelError, describe, is_fatal, some
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
+# T5 has the first of these too, though its relative positions have no end.
+_CAUSAL_LENGTH_KEYS = ("n_positions", "n_ctx", "max_sequence_length", "model_max_length")
 _UNDECLARED_LENGTH = 2048
 
 
@@ -36,6 +40,7 @@ class _Model:
     probe: Probe
     reference: Logits  # from one uncached pass, before any layer was replaced
     kernels: str = "torch"
+    num_packed: int = 0
 
 
 class TransformersBackend:
@@ -47,6 +52,7 @@ class TransformersBackend:
         task, attempt = self._task, proof.attempt
         assert attempt.batching != "paged"
         with proof.step("load"):
+            _refuse_quantised(task.checkpoint)
             if self._model is None or self._model.kernels not in ("torch", attempt.kernels):
                 self._model = None  # freed before it is read again
                 self._model = self._load(proof)
@@ -78,33 +84,43 @@ class TransformersBackend:
             )
         if model.kernels != kernels:
             model.kernels = kernels
-            pack_linears(
+            model.num_packed = pack_linears(
                 model.forward.model, self._task.hardware.ops(kernels, among_torch_ops=True)
             )
         error = relative_error(_uncached(model.forward, model.probe), model.reference)
-        proof.require(error, tolerance(model.dtype), "packed linear layers against torch's")
+        proof.require(
+            error,
+            tolerance(model.dtype),
+            f"{model.num_packed} packed linear layers against torch's",
+        )
 
     def _load(self, proof: Proof) -> _Model:
         """The checkpoint's own code if it is trusted and runs, and else transformers' class."""
         task = self._task
-        config = _with_fixed_rope(task.checkpoint.config, task.settings.max_model_len)
+        config = with_fixed_rope(task.checkpoint.config, task.settings.max_model_len)
         dtype, device = self._reserve(), task.hardware.device
-        name, trusted = own_class_name(config), task.settings.trust_remote_code
-        remedy = f"To run its own {name}, set option.trust_remote_code=true"
-        if name and trusted:
+        name, why_not = own_class_name(config), task.why_not_own_code
+        if name and not why_not:
             try:
-                return self._prepare(load_own_class(task.checkpoint, config, dtype, device), dtype)
+                with proof.running_own_code():
+                    return self._prepare(
+                        load_own_class(task.checkpoint, config, dtype, device), dtype
+                    )
             except Exception as error:
                 if is_fatal(error) or self._native_differs_from(name):
                     raise
-                remedy = f"Its own {name} fails on transformers {compat.VERSION}: {describe(error)}"
+                why_not = f"fails on transformers {compat.VERSION} ({describe(error)})"
+                why_not += compat.OTHER_VERSION
+        own_code = f"the checkpoint's own {name} {why_not}"
         try:
             loaded = load_library_class(task.checkpoint, recipe_of(config), dtype, device)
             if name:
                 _require_same_architecture(config, loaded)
-                proof.note("not run", remedy)
+                proof.note("not run", own_code)
         except UnsupportedModelError as error:
-            raise UnsupportedModelError(f"{error}. {remedy}" if name else str(error)) from None
+            raise UnsupportedModelError(
+                f"{error}, and {own_code}" if name else str(error)
+            ) from None
         return self._prepare(loaded, dtype)
 
     def _native_differs_from(self, own_class: str) -> bool:
@@ -128,12 +144,15 @@ class TransformersBackend:
             task.report.warn(
                 f"{type(loaded.model).__name__} makes no use of {some(loaded.unused)}."
             )
-        lengths = (getattr(config, key, None) for key in _LENGTH_KEYS)
+        forward = Forward(loaded.model)
+        keys = _LENGTH_KEYS + (() if forward.encoder_decoder else _CAUSAL_LENGTH_KEYS)
+        lengths = (getattr(config, key, None) for key in keys)
         limit = next((n for n in lengths if isinstance(n, int) and n > 0), None)
         max_model_len = task.context_length(limit or _UNDECLARED_LENGTH, limit)
-        forward = Forward(loaded.model)
         probe = make_probes(task.probe_tokens, max_model_len)[0]
-        return _Model(forward, dtype, max_model_len, probe, _uncached(forward, probe))
+        if np.isnan(reference := _uncached(forward, probe)).any():
+            raise UnsupportedModelError(f"its logits are NaN in {dtype}. Check its weights")
+        return _Model(forward, dtype, max_model_len, probe, reference)
 
 
 def _uncached(forward: Forward, probe: Probe) -> Logits:
@@ -154,6 +173,13 @@ def _agrees_in_chunks(
         return False
 
 
+def _refuse_quantised(checkpoint: Checkpoint) -> None:
+    if method := checkpoint.quantized_by:
+        raise UnsupportedModelError(
+            f"it is quantised by {method}. Serve the original checkpoint, with option.quantize"
+        )
+
+
 def _require_same_architecture(config: Mapping[str, Any], loaded: Loaded) -> None:
     """A checkpoint may borrow a known model_type for code that is quite its own."""
     family = family_of(config)
@@ -166,7 +192,7 @@ def _require_same_architecture(config: Mapping[str, Any], loaded: Loaded) -> Non
         raise UnsupportedModelError(f"transformers' class has no place for {some(loaded.unused)}")
 
 
-def _with_fixed_rope(config: Mapping[str, Any], max_model_len: int | None) -> Mapping[str, Any]:
+def with_fixed_rope(config: Mapping[str, Any], max_model_len: int | None) -> Mapping[str, Any]:
     """LongRoPE changes factors when any row passes a length, which spoils every row's cache."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = config.get(key) or {}

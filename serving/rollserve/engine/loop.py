@@ -2,9 +2,12 @@
 
 import logging
 import threading
+from collections.abc import Iterator
 from queue import SimpleQueue
+from typing import NamedTuple
 
-from rollserve.engine.runner import Logits, Runner
+from rollserve.engine.drafting import Drafter
+from rollserve.engine.runner import Chunk, Logits, Runner, StepPlan
 from rollserve.engine.sampling import Sampler
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.stopping import Transcript
@@ -15,12 +18,22 @@ from rollserve.errors import describe
 logger = logging.getLogger(__name__)
 
 
+class _Live(NamedTuple):
+    request: Request
+    sampler: Sampler
+    transcript: Transcript
+    drafter: Drafter | None
+
+
 class RollingEngine:
-    def __init__(self, runner: Runner, scheduler: Scheduler, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, tokenizer: Tokenizer, draft_length: int = 0
+    ) -> None:
+        self._draft_length = draft_length
         self._runner = runner
         self._scheduler = scheduler
         self._tokenizer = tokenizer
-        self._live: dict[str, tuple[Sampler, Transcript]] = {}
+        self._live: dict[str, _Live] = {}
         # A request to add, the id of one to cancel, or None to close.
         self._inbox: SimpleQueue[Request | str | None] = SimpleQueue()
         self._outbox: SimpleQueue[list[Event] | None] = SimpleQueue()
@@ -54,7 +67,9 @@ class RollingEngine:
 
     def _admit(self, request: Request) -> None:
         try:
-            self._live[request.id] = Sampler(request), Transcript(request, self._tokenizer)
+            drafter = Drafter(request.context) if self._draft_length else None
+            transcript = Transcript(request, self._tokenizer)
+            self._live[request.id] = _Live(request, Sampler(request), transcript, drafter)
         except Exception as error:
             self._outbox.put([self._fail(request.id, error)])
         else:
@@ -66,23 +81,44 @@ class RollingEngine:
             logits = self._runner.run(plan)
         except Exception as error:
             self._scheduler.rewind()
-            return [self._fail(chunk.sequence_id, error) for chunk in plan]
-        sampling = (chunk.sequence_id for chunk in plan if chunk.samples)
-        rows = zip(sampling, logits, strict=True)
-        return [event for request_id, row in rows for event in self._sample(request_id, row)]
+            return [self._fail(chunk.sequence_id, error) for chunk in self._at_fault(plan)]
+        events: list[Event] = []
+        for chunk in plan:
+            rows, logits = logits[: chunk.num_logits], logits[chunk.num_logits :]
+            try:
+                events += self._sample(chunk, rows)
+            except Exception as error:
+                events.append(self._fail(chunk.sequence_id, error))
+        return events
 
-    def _sample(self, request_id: str, logits: Logits) -> list[Event]:
-        sampler, transcript = self._live[request_id]
-        try:
-            token_id, logprob = sampler.sample(logits)
-            events = transcript.push(token_id, logprob)
-        except Exception as error:
-            return [self._fail(request_id, error)]
-        if events and events[-1].finish_reason:
-            self._drop(request_id)
-        else:
-            self._scheduler.append(request_id, token_id)
-        return [*events]
+    def _at_fault(self, plan: StepPlan) -> StepPlan:
+        """The sequence that fails by itself too, so that its mates can go on; or else them all."""
+        for chunk in reversed(plan if len(plan) > 1 else ()):  # the newest is the likeliest
+            try:
+                for piece in self._scheduler.replay(chunk):
+                    self._runner.run([piece])
+            except Exception:
+                return [chunk]
+        return plan
+
+    def _sample(self, chunk: Chunk, rows: Logits) -> Iterator[Event]:
+        """One token; and one more for each drafted token that turns out to be the one sampled."""
+        request, sampler, transcript, drafter = self._live[chunk.sequence_id]
+        guesses = iter(chunk.token_ids[len(chunk.token_ids) - chunk.num_drafted :])
+        for row in rows:
+            token_id, logprob = sampler.sample(row)
+            yield from (events := transcript.push(token_id, logprob))
+            if events and events[-1].finish_reason:
+                self._drop(request.id)
+                return
+            was_drafted = token_id == next(guesses, None)
+            self._scheduler.append(request.id, token_id, was_drafted)
+            if drafter:
+                drafter.push(token_id)
+                limit = min(self._draft_length, request.max_new_tokens - sampler.num_generated - 1)
+                self._scheduler.propose(request.id, drafter.draft(limit))
+            if not was_drafted:
+                return
 
     def _fail(self, request_id: str, error: Exception) -> ErrorEvent:
         logger.error("Generation %s failed", request_id, exc_info=error)

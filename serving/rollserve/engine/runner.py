@@ -20,10 +20,15 @@ class Chunk:
     prompt_length: int  # for an encoder-decoder model, where the encoder's part ends
     block_table: Sequence[int]
     samples: bool  # it reaches the sequence's end, so its last token's logits are wanted
+    num_drafted: int = 0  # guessed tokens after that one, whose logits are wanted too
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def num_logits(self) -> int:
+        return self.samples + self.num_drafted
 
 
 # One chunk for every running sequence. A sequence that is missing has ended or been preempted.
@@ -39,7 +44,7 @@ class Runner(Protocol):
 
     @property
     def shares_blocks(self) -> bool:
-        """Whether a block that one sequence filled can serve another, as a prefix hit needs."""
+        """Whether its cache really is the scheduler's blocks, as prefix hits and drafts need."""
 
     def run(self, plan: StepPlan) -> Logits:
-        """Logits as [chunks that sample, vocabulary]."""
+        """Logits as [rows, vocabulary]: `num_logits` rows for each chunk."""

@@ -5,8 +5,8 @@ each step spends a budget on closing those gaps, oldest sequence first.
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from rollserve.engine.block_pool import BlockPool, block_hash
 from rollserve.engine.runner import Chunk
@@ -19,6 +19,8 @@ class SchedulerConfig:
     max_batch_size: int
     token_budget: int
     prefix_caching: bool = True
+    # Drafts fill a step up to this many tokens. In a larger step each costs what a sure one does.
+    draft_budget: int = 16
 
 
 @dataclass
@@ -27,6 +29,8 @@ class _Sequence:
     token_ids: list[int]
     prompt_length: int
     num_computed: int = 0
+    num_offered: int = 0  # blocks, to the prefix cache
+    draft: Sequence[int] = ()
     block_table: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
 
@@ -51,8 +55,15 @@ class Scheduler:
         """The caller sees to it that the sequence, at its longest, fits the cache alone."""
         self._waiting[sequence_id] = _Sequence(sequence_id, list(prompt), len(prompt))
 
-    def append(self, sequence_id: str, token_id: int) -> None:
-        self._running[sequence_id].token_ids.append(token_id)
+    def append(self, sequence_id: str, token_id: int, was_drafted: bool = False) -> None:
+        """A token that the last step had as a draft is in the cache already."""
+        sequence = self._running[sequence_id]
+        sequence.token_ids.append(token_id)
+        sequence.num_computed += was_drafted
+
+    def propose(self, sequence_id: str, draft: Sequence[int]) -> None:
+        """Tokens to try in the next step, if there is room to spare."""
+        self._running[sequence_id].draft = draft
 
     def remove(self, sequence_id: str) -> None:
         self._waiting.pop(sequence_id, None)
@@ -71,6 +82,10 @@ class Scheduler:
         while budget and (admitted := self._admit()):
             plan.append(self._advance(admitted, budget))
             budget -= len(plan[-1].token_ids)
+        room = min(budget, self.config.draft_budget - (self.config.token_budget - budget))
+        for index, chunk in enumerate(plan):
+            plan[index] = self._with_draft(chunk, room)
+            room -= plan[index].num_drafted
         return plan
 
     def rewind(self) -> None:
@@ -79,15 +94,36 @@ class Scheduler:
             self._preempt_newest()
         self.pool.forget_all()
 
+    def replay(self, chunk: Chunk) -> Iterator[Chunk]:
+        """After `rewind`: a sequence from its start to this chunk's end, alone in the cache."""
+        token_ids = [*self._waiting[chunk.sequence_id].token_ids[: chunk.start], *chunk.token_ids]
+        table, budget = range(self._blocks_for(chunk.end)), self.config.token_budget
+        for start in range(0, chunk.end, budget):
+            piece, last = token_ids[start : start + budget], start + budget >= chunk.end
+            yield Chunk(
+                chunk.sequence_id, piece, start, chunk.prompt_length, table, chunk.samples and last
+            )
+
     def _grow(self, sequence: _Sequence) -> bool:
         """Find room for the token sampled last. False if the sequence itself had to give way."""
         while sequence.id in self._running:
-            blocks = self.pool.take(self._blocks_needed(sequence) - len(sequence.block_table))
-            if blocks is not None:
-                sequence.block_table += blocks
+            if self._reserve(sequence, len(sequence.token_ids)):
                 return True
             self._preempt_newest()
         return False
+
+    def _reserve(self, sequence: _Sequence, num_tokens: int) -> bool:
+        blocks = self.pool.take(self._blocks_for(num_tokens) - len(sequence.block_table))
+        sequence.block_table += blocks or ()
+        return blocks is not None
+
+    def _with_draft(self, chunk: Chunk, room: int) -> Chunk:
+        sequence = self._running[chunk.sequence_id]
+        draft, sequence.draft = sequence.draft[: max(0, room)], ()
+        if not (draft and chunk.samples and self._reserve(sequence, chunk.end + len(draft))):
+            return chunk
+        token_ids, table = [*chunk.token_ids, *draft], tuple(sequence.block_table)
+        return replace(chunk, token_ids=token_ids, block_table=table, num_drafted=len(draft))
 
     def _preempt_newest(self) -> None:
         _, sequence = self._running.popitem()
@@ -103,10 +139,10 @@ class Scheduler:
         num_reusable = self._hash_blocks(sequence, len(sequence.token_ids) - 1)
         hits = self.pool.longest_prefix(sequence.block_hashes[:num_reusable])
         # Room for the whole prompt at once: a prefill that ran out half-way would be wasted.
-        blocks = self.pool.take(self._blocks_needed(sequence) - len(hits), hits)
+        blocks = self.pool.take(self._blocks_for(len(sequence.token_ids)) - len(hits), hits)
         if blocks is None:
             return None
-        sequence.block_table = blocks
+        sequence.block_table, sequence.num_offered = blocks, len(hits)
         sequence.num_computed = len(hits) * self.config.block_size
         self._running[sequence.id] = self._waiting.pop(sequence.id)
         return sequence
@@ -116,7 +152,8 @@ class Scheduler:
         end = sequence.num_computed = min(len(sequence.token_ids), start + budget)
         # Blocks are offered before they are filled, so that requests which arrive together compute
         # their common prefix once. A layer caches every chunk's keys before any chunk attends.
-        for index in range(start // self.config.block_size, self._hash_blocks(sequence, end)):
+        offered, sequence.num_offered = sequence.num_offered, self._hash_blocks(sequence, end)
+        for index in range(offered, sequence.num_offered):
             self.pool.remember(sequence.block_table[index], sequence.block_hashes[index])
         samples = end == len(sequence.token_ids)
         table = tuple(sequence.block_table)
@@ -132,5 +169,5 @@ class Scheduler:
             hashes.append(block_hash(hashes[-1] if hashes else b"", token_ids))
         return num_full
 
-    def _blocks_needed(self, sequence: _Sequence) -> int:
-        return -(-len(sequence.token_ids) // self.config.block_size)
+    def _blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.config.block_size)

@@ -7,11 +7,12 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from rollserve.backends.transformers.compat import restore_old_api
+from rollserve.backends.transformers.compat import build_uninitialised, restore_old_api
 from tests.support import tiny
 
 RW = {"model_type": "RefinedWebModel", "hidden_size": 72, "n_head": 6, "n_layer": 3}
 RW |= {"multi_query": True, "parallel_attn": True, "alibi": False, "bias": False}
+RW |= {"tie_word_embeddings": False}
 ROPE = {"alibi": False, "rope": True, "rope_theta": 500, "qk_ln": True, "clip_qkv": 2.5}
 MPT = {"model_type": "mpt", "d_model": 72, "n_heads": 6, "n_layers": 3, "max_seq_len": 256}
 
@@ -29,7 +30,7 @@ def _build(config):
     restore_old_api()
     name, class_name = config["auto_map"]["AutoModelForCausalLM"].split(".")
     module = importlib.import_module(f"{__name__}.{name}")
-    return module, getattr(module, class_name)(module.Config(**config)).eval()
+    return module, build_uninitialised(getattr(module, class_name), module.Config(**config)).eval()
 
 
 def save(name, folder, **overrides):

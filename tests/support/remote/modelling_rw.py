@@ -27,7 +27,7 @@ class Block(nn.Module):
         )
         up, down = nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)
         self.mlp = nn.ModuleDict({"dense_h_to_4h": up, "dense_4h_to_h": down})
-        speeds = ROTARY_BASE ** -(torch.arange(0, self.size, 2) / self.size)
+        speeds = ROTARY_BASE ** -(torch.arange(0, self.size, 2).float() / self.size)
         self.register_buffer("speeds", speeds, persistent=False)
 
     def turn(self, x, start):
@@ -61,6 +61,7 @@ class Block(nn.Module):
 class RWForCausalLM(PreTrainedModel):
     config_class = Config
     base_model_prefix = "transformer"
+    _tied_weights_keys = ["lm_head.weight"]  # noqa: RUF012
 
     def __init__(self, config):
         super().__init__(config)
@@ -73,6 +74,10 @@ class RWForCausalLM(PreTrainedModel):
             }
         )
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    def _init_weights(self, module):
+        """The tests draw their own."""
 
     def get_input_embeddings(self):
         return self.transformer.word_embeddings

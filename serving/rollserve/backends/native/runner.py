@@ -28,7 +28,11 @@ class NativeRunner:
         device = self._decoder.device
         token_ids = [token_id for chunk in plan for token_id in chunk.token_ids]
         ends = accumulate(len(chunk.token_ids) for chunk in plan)
-        rows = [end - 1 for end, chunk in zip(ends, plan, strict=True) if chunk.samples]
+        rows = [
+            row
+            for end, chunk in zip(ends, plan, strict=True)
+            for row in range(end - chunk.num_logits, end)
+        ]
         logits = self._decoder(
             torch.tensor(token_ids, dtype=torch.int32, device=device),
             Batch.of([Span(chunk.start, chunk.end, chunk.block_table) for chunk in plan], device),

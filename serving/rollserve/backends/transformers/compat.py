@@ -1,20 +1,25 @@
 """Every difference between versions of transformers, and between them and the code of 2023."""
 
 import os
+import sys
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import torch
 import transformers
+import transformers.modeling_rope_utils
 from torch import Tensor
 
 from rollserve.backends.checkpoint import Checkpoint
 
 # Version 5 would otherwise fetch and run compiled kernels from the Hub as some models load.
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
+transformers.utils.import_utils.is_flash_attn_kernel_fallback_available = lambda fa_version: False
 
 VERSION: str = transformers.__version__
 _IS_4 = VERSION.startswith("4.")
+OTHER_VERSION = "" if _IS_4 else ". Try transformers 4.57, which rollserve also supports"
 
 # What a cache has been called, as an argument and as an output.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "past")
@@ -72,7 +77,20 @@ def old_config(config_class: Any, values: Mapping[str, Any]) -> Any:
     # Version 5 makes an unset `rope_scaling` a dict, in which old code then looks for a `type`.
     if not (_IS_4 or values.get("rope_scaling") or values.get("rope_parameters")):
         config.rope_parameters = None
+    if not hasattr(config, "rope_theta") and "rope_theta" in values:
+        config.rope_theta = values["rope_theta"]
     return config
+
+
+def build_uninitialised(model_class: Any, config: Any) -> Any:
+    """With its buffers as its own code computes them, and no time spent on random weights."""
+    module = import_module("transformers." + ("modeling_utils" if _IS_4 else "initialization"))
+    for owner in vars(sys.modules[model_class.__module__]).values():
+        # Version 5 fails on these as a list. We tie the head ourselves.
+        if not _IS_4 and isinstance(getattr(owner, "__dict__", {}).get("_tied_weights_keys"), list):
+            owner._tied_weights_keys = None
+    with module.no_init_weights():
+        return model_class(config)
 
 
 def restore_old_api() -> None:
@@ -86,6 +104,16 @@ def restore_old_api() -> None:
         for name, value in vars(old).items():
             if not (name.startswith("__") or hasattr(owner, name)):
                 setattr(owner, name, value)
+    transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS.setdefault("default", _unscaled_rope)
+
+
+def _unscaled_rope(config: Any, device: Any = None, *_: Any, **__: Any) -> tuple[Tensor, float]:
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    settings = {**vars(config), **(config.rope_parameters or {})}
+    turned = int(head_dim * settings.get("partial_rotary_factor", 1))
+    return settings["rope_theta"] ** -(
+        torch.arange(0, turned, 2, device=device).float() / turned
+    ), 1.0
 
 
 class _OldModel:

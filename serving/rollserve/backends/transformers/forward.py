@@ -59,7 +59,7 @@ class Forward:
             "position_ids": self._tensor([positions]) if positions else None,
         }
         logits: Tensor = self._call(arguments, use_cache=False, keep=keep).logits
-        return logits[0, -keep:]
+        return logits[0, -keep:].clone()  # or the rest, if it computed them, would stay in memory
 
     def cached(
         self,
@@ -98,7 +98,7 @@ class Forward:
         if (cache := next((c for c in caches if c is not None), None)) is None:
             raise UnsupportedModelError("its forward returns no cache")
         encoded = output.encoder_last_hidden_state if self.encoder_decoder else None
-        return output.logits[:, -1], State(cache, encoded)
+        return output.logits[:, -1].clone(), State(cache, encoded)
 
     @torch.no_grad()
     def _call(self, arguments: dict[str, Any], use_cache: bool, keep: int) -> Any:

@@ -1,6 +1,7 @@
 """Loads a checkpoint into transformers' own class, or into the class that it ships."""
 
 import json
+import re
 import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from rollserve.backends.transformers import compat
 from rollserve.errors import UnsupportedModelError, some
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
+_OTHER_TASKS = re.compile(r"For(\w+Classification|QuestionAnswering|MaskedLM|MultipleChoice)$")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ def load_library_class(
     )
     if type(config) not in classes:
         raise UnsupportedModelError(f"a {config.model_type} model does not generate text")
+    if heads := [name for name in config.architectures or () if _OTHER_TASKS.search(name)]:
+        raise UnsupportedModelError(f"a {heads[0]} does not generate text. Serve it by a model.py")
     model_class = classes[type(config)]
     if model_class.config_class is type(text_config := config.get_text_config()):
         config = text_config  # the text part of a model that also sees or hears
@@ -62,8 +66,11 @@ def load_library_class(
         device_map={"": device},
         attn_implementation=recipe.attention or ("eager" if capped else None),
         output_loading_info=True,
+        ignore_mismatched_sizes=True,  # to refuse them in our own words
     )
-    _require_all(found["missing_keys"], model)
+    if misfits := [key if isinstance(key, str) else key[0] for key in found["mismatched_keys"]]:
+        raise UnsupportedModelError(f"its config implies other shapes for {some(misfits)}")
+    _account(model, found["missing_keys"], found["unexpected_keys"])
     compat.keep_stored_head(model, checkpoint)
     return Loaded(model.eval(), found["unexpected_keys"])
 
@@ -97,9 +104,16 @@ def load_own_class(
     else:
         config = library_config(Recipe(values))
     config._attn_implementation = "eager"
-    with init_empty_weights(include_buffers=False):
-        model = _import(own_class_name(values) or "", checkpoint.folder)(config)
-    model.to(dtype)
+    model_class, usual = (
+        _import(own_class_name(values) or "", checkpoint.folder),
+        torch.get_default_dtype(),
+    )
+    torch.set_default_dtype(dtype)  # casting afterwards would round the rotary frequencies too
+    try:
+        with init_empty_weights(include_buffers=False):
+            model = compat.build_uninitialised(model_class, config)
+    finally:
+        torch.set_default_dtype(usual)
 
     places, unused = model.state_dict().keys(), []
     for name in checkpoint.entries:
@@ -115,7 +129,7 @@ def load_own_class(
             head.weight = embedding.weight
         elif embedding.weight.is_meta:
             embedding.weight = head.weight
-    _require_all([name for name, p in model.named_parameters() if p.is_meta], model)
+    _account(model, [n for n, p in model.named_parameters() if p.is_meta], unused)
     return Loaded(model.to(device).eval(), unused)
 
 
@@ -126,8 +140,27 @@ def _import(reference: str, folder: Path) -> Any:
     return get_class_from_dynamic_module(local if is_here else reference, str(folder))
 
 
-def _require_all(missing: Collection[str], model: Any) -> None:
+def _account(model: Any, missing: Collection[str], unused: Collection[str]) -> None:
+    """transformers only warns of these, and the model would then agree with itself on nonsense."""
+    name = type(model).__name__
     if missing:
         raise UnsupportedModelError(
-            f"it lacks tensors that {type(model).__name__} would leave random: {some(missing)}"
+            f"it lacks tensors that {name} would leave random: {some(missing)}"
         )
+    modules = dict(model.named_modules())
+    if dropped := [
+        key
+        for key in unused
+        if _matters(key, modules) or _matters(f"{model.base_model_prefix}.{key}", modules)
+    ]:
+        raise UnsupportedModelError(
+            f"{name} would drop {some(dropped)}. Check that config.json belongs to these weights"
+        )
+
+
+def _matters(key: str, modules: Mapping[str, Any]) -> bool:
+    """A bias or scale of a matrix in use, or a matrix in a layer in use. Not a mask, or a tower."""
+    layer = re.match(r".*?\.\d+(?=\..*weight$)", key)
+    return hasattr(modules.get(key.rpartition(".")[0]), "weight") or bool(
+        layer and layer[0] in modules
+    )

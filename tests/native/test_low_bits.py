@@ -1,0 +1,84 @@
+"""`option.quantize`, on every family."""
+
+import numpy as np
+import pytest
+
+from rollserve.config.settings import Settings
+from rollserve.dispatch.proof import relative_error
+from rollserve.errors import StartupError
+from tests.support import tiny
+from tests.support.crowd import rungs
+from tests.support.proving import info_for
+from tests.support.server import Server, at_once, model_folder
+from tests.support.stepping import greedy, make_ops, native_runner, random_prompts
+
+PROMPTS = random_prompts([3, 40, 17], tiny.VOCAB_SIZE)
+
+
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_each_family_computes_its_dequantised_weights_whatever_its_company(tmp_path, variant):
+    folder = tiny.save(variant, tmp_path)
+    exact = greedy(native_runner(folder, make_ops()), PROMPTS, 1).logits
+    errors = {}
+    for bits in (8, 4):
+        runner = native_runner(folder, make_ops(), bits=bits)
+        twin = greedy(native_runner(folder, make_ops("torch"), bits=bits), PROMPTS, 1).logits
+        together = greedy(runner, PROMPTS, 5, every=1, budget=7).logits
+        for prompt, logits, expected in zip(PROMPTS, together, twin, strict=True):
+            assert relative_error(logits[:1], expected) < 1e-3
+            np.testing.assert_array_equal(logits, greedy(runner, [prompt], 5).logits[0])
+        errors[bits] = max(map(relative_error, twin, exact))
+    assert 0 < 3 * errors[8] < errors[4]
+
+
+@pytest.mark.parametrize(
+    ("properties", "bits"),
+    [
+        *(
+            ({"quantize": name}, 8)
+            for name in ("int8", "bitsandbytes8", "dynamic_int8", "SYM_INT8")
+        ),
+        *(({"quantize": name}, 4) for name in ("int4", "bitsandbytes4", "sym_int4")),
+        ({"load_in_8bit": "True"}, 8),
+        ({"load_in_4bit": "true"}, 4),
+        ({"load_in_4bit": "false"}, None),
+        ({"quantize": "awq"}, None),
+    ],
+)
+def test_other_servers_names(properties, bits):
+    assert Settings.parse(properties).bits == bits
+
+
+@pytest.mark.parametrize(
+    "properties",
+    [
+        {"quantize": "int8", "rolling_batch": "scheduler"},
+        {"load_in_4bit": True, "disable_custom_kernels": True},
+        {"quantize": "gptq"},
+    ],
+)
+def test_a_request_that_cannot_be_honoured_is_named(tiny_llama, properties):
+    info = info_for(tiny_llama, **properties)
+    assert info["quantize"] is None
+    assert "has no effect" in info["warnings"][0]
+
+
+def test_a_checkpoint_that_is_already_quantised_is_declined_by_name(tmp_path):
+    folder = tiny.save("llama", tmp_path)
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
+    with pytest.raises(StartupError, match=r"native .* declined: .*gptq"):
+        info_for(folder, quantize="int4", rolling_batch="native", fallback=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "bits", "share"), [("bitsandbytes8", 8, 0.54), ("sym_int4", 4, 0.34)]
+)
+def test_a_real_model(tmp_path, name, bits, share):
+    properties = f"option.model_id=HuggingFaceTB/SmolLM2-135M-Instruct\noption.quantize={name}"
+    with Server(model_folder(tmp_path, properties)) as server:
+        info, prompts = server.info, ["The capital of France is", "1, 2, 3, 4, 5,"]
+        replies = at_once(lambda p: server.generate(p, max_new_tokens=2)["generated_text"], prompts)
+    assert replies == [" Paris.", " 6"]
+    assert (rungs(info), info["quantize"]) == (["native tuned passed"], f"int{bits}")
+    assert info["memory"]["weights"] < share * 2 * info["parameters"]
+    assert f"option.quantize={name} gives rollserve's own int{bits} weights" in server.log
