@@ -11,6 +11,8 @@ os.environ.update(
     USE_HUB_KERNELS="NO",
     NO_PROXY="127.0.0.1,localhost",
 )
+# Tests run side by side, one on each core. Those that are about threads ask for their own.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 import transformers.dynamic_module_utils

@@ -71,14 +71,14 @@ def sentencepiece_tokenizer():
     return _wrap(backend)
 
 
-def randomise(model):
+def randomise(model, spread=0.2):
     """Wide weights, and norms and biases that are not 1 and 0, so that any slip shows."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             is_scale = parameter.ndim == 1 and name.endswith("weight")
-            parameter.copy_(1 + 0.3 * noise if is_scale else 0.2 * noise)
+            parameter.copy_(1 + 0.3 * noise if is_scale else spread * noise)
     return model.eval()
 
 

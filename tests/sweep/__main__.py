@@ -9,10 +9,10 @@ import resource
 import sys
 import tempfile
 import warnings
-from collections import defaultdict
+from collections import defaultdict, deque
 from pathlib import Path
 
-import tests.conftest  # noqa: F401 (turns telemetry off)
+import tests.conftest  # noqa: F401 (turns telemetry off, and keeps to one thread)
 
 # isort: split
 import torch
@@ -23,6 +23,7 @@ from rollserve.config.settings import Settings
 from rollserve.dispatch.start import start_engine
 from rollserve.engine.types import Request
 from rollserve.errors import StartupError, describe
+from rollserve.resources import granted_cores
 from tests.support import tiny
 from tests.support.stepping import random_prompts
 from tests.sweep.shrink import WINDOW, candidates
@@ -42,9 +43,21 @@ def build(make_config, folder):
         raise MemoryError(f"{size} parameters")
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    tiny.randomise(model).save_pretrained(folder)
+    # The widest weights at which the model does not blow rounding errors up into other replies.
+    spread = next((s for s in (0.2, 0.05) if is_steady(tiny.randomise(model, s))), 0.02)
+    tiny.randomise(model, spread).save_pretrained(folder)
     tiny.byte_level_tokenizer().save_pretrained(folder)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+
+
+@torch.no_grad()
+def is_steady(model):
+    """Whether a nudge to every weight, the size of fp32's rounding, leaves the logits alone."""
+    before = model(input_ids=torch.tensor(PROMPTS[:1]), use_cache=False).logits
+    for parameter in model.parameters():
+        parameter *= 1 + 1e-7 * torch.randn_like(parameter)
+    after = model(input_ids=torch.tensor(PROMPTS[:1]), use_cache=False).logits
+    return (after - before).abs().max() < 2e-4
 
 
 def generate(model):
@@ -130,18 +143,32 @@ def child(model_type, pipe):
             pipe.send(("WRONG" if built else NOT_RUN, describe(error)))
 
 
-def in_a_process(model_type):
+def start(model_type):
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("fork").Process(target=child, args=(model_type, theirs))
     process.start()
     theirs.close()
+    return model_type, process, ours
+
+
+def collect(model_type, process, pipe):
     try:
-        return ours.recv() if ours.poll(SECONDS) else ("WRONG", "it hung")
+        return model_type, *(pipe.recv() if pipe.poll(SECONDS) else ("WRONG", "it hung"))
     except EOFError:
-        return "WRONG", "it crashed"
+        return model_type, "WRONG", "it crashed"
     finally:
         process.join(5)
         process.kill()
+
+
+def outcomes(model_types):
+    """Each in a process of its own, one for each core."""
+    running = deque()
+    for model_type in model_types:
+        running.append(start(model_type))
+        if len(running) == granted_cores():
+            yield collect(*running.popleft())
+    yield from (collect(*started) for started in running)
 
 
 def main():
@@ -149,8 +176,9 @@ def main():
     warnings.simplefilter("ignore")
     transformers.utils.logging.disable_progress_bar()
     by_outcome = defaultdict(list)
-    for model_type in sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-        result, why = in_a_process(model_type)
+    for model_type, result, why in outcomes(
+        sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    ):
         by_outcome[result].append(model_type)
         print(f"{model_type:28} {result:26} {' '.join(why.split())[:150]}", flush=True)
 

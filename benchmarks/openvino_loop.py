@@ -1,0 +1,38 @@
+"""Runs in OpenVINO's environment. A line in is `[clients, jobs]`; a line out, tokens a second."""
+
+import json
+import sys
+import time
+from itertools import count
+
+import openvino_genai as genai
+
+
+def main() -> None:
+    scheduling = genai.SchedulerConfig()
+    scheduling.cache_size = 1  # GB
+    scheduling.enable_prefix_caching = True
+    pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduling, "CPU")
+    tokenizer, request_ids = pipeline.get_tokenizer(), count()
+    for line in sys.stdin:
+        clients, waiting = json.loads(line)
+        running: list[genai.GenerationHandle] = []
+        tokens = {"prompt": 0, "output": 0}
+        began = time.perf_counter()
+        while waiting or running:
+            while waiting and len(running) < clients:
+                prompt, max_tokens = waiting.pop(0)
+                config = genai.GenerationConfig(max_new_tokens=max_tokens, ignore_eos=True)
+                token_ids = tokenizer.encode(prompt).input_ids
+                running.append(pipeline.add_request(next(request_ids), token_ids, config))
+                tokens["prompt"] += token_ids.size
+            pipeline.step()
+            for handle in [h for h in running if h.get_status() != genai.GenerationStatus.RUNNING]:
+                running.remove(handle)
+                tokens["output"] += len(handle.read_all()[0].generated_ids)
+        seconds = time.perf_counter() - began
+        print(json.dumps({kind: total / seconds for kind, total in tokens.items()}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

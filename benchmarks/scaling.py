@@ -1,0 +1,107 @@
+"""rollserve against itself: with and without drafts, and as batch, context and queue grow."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import httpx
+
+from benchmarks import servers
+from benchmarks.publish import publish, table
+from benchmarks.servers import Model, Running
+from rollserve.bench.client import measure
+from rollserve.bench.workloads import WORKLOADS, Workload
+
+NOTICE = (
+    "The library on Mill Street will close on Friday at noon so that the roof can be mended. Books "
+    "that are due during the closure may be returned to the box beside the town hall, and no fines "
+    "will be charged. The reading group will meet in the school instead, and the children's hour "
+    "is cancelled until the spring. We expect to open again on the first Monday of March."
+)
+TASKS = {
+    "Copies from its prompt": f"Repeat this text exactly, word for word:\n\n{NOTICE}",
+    "Does not": "Write a short story about a lighthouse keeper.",
+}
+BATCH_SIZES = (1, 2, 3, 4, 5, 6, 8, 11, 16, 24, 32, 48, 64)
+
+
+def speculation(model: Model) -> str:
+    def ask(server: Running, task: str) -> tuple[str, float]:
+        prompt = f"<|im_start|>user\n{task}<|im_end|>\n<|im_start|>assistant\n"
+        body = {"prompt": prompt, "max_tokens": 80, "temperature": 0}
+        began = time.perf_counter()
+        reply = httpx.post(
+            f"{server.url}/v1/completions", json=body, trust_env=False, timeout=600
+        ).json()
+        return reply["choices"][0]["text"], reply["usage"]["completion_tokens"] / (
+            time.perf_counter() - began
+        )
+
+    rows = []
+    with (
+        servers.rollserve(model, enable_prefix_caching=False) as plain,
+        servers.rollserve(model, enable_prefix_caching=False, speculative_length=4) as drafting,
+    ):
+        for name, task in TASKS.items():
+            texts, speeds = zip(
+                *(ask(server, task) for server in (plain, drafting) * 5), strict=True
+            )
+            if len(set(texts)) != 1:
+                raise SystemExit("Drafting changed the reply.")
+            off, on = statistics.median(speeds[::2]), statistics.median(speeds[1::2])
+            rows.append([name, f"{off:.1f}", f"{on:.1f}", f"{on / off:.2f}x"])
+    return table(["Task, in tokens a second", "Off", "`speculative_length=4`", "Ratio"], rows)
+
+
+def batches(model: Model) -> str:
+    def milliseconds(server: Running, size: int) -> float:
+        timings = measure(server.url, Workload("batch", size, size, (2, 2), (32, 32))).timings
+        return 1000 * min(t.last_token - t.first_token for t in timings) / 31
+
+    with servers.rollserve(model, max_rolling_batch_size=max(BATCH_SIZES)) as server:
+        steps = [min(milliseconds(server, size) for _ in range(2)) for size in BATCH_SIZES]
+    speeds = (1000 * size / step for size, step in zip(BATCH_SIZES, steps, strict=True))
+    rows = [
+        ["ms a step", *(f"{step:.0f}" for step in steps)],
+        ["tok/s", *(f"{speed:.0f}" for speed in speeds)],
+    ]
+    return table(["Batch size", *map(str, BATCH_SIZES)], rows)
+
+
+def growth(model: Model) -> Iterator[list[str]]:
+    """Each in a fresh server, with no prefix cache to keep what finished requests held."""
+    context, queue = WORKLOADS["prefill"], Workload("queue", 32, 32, (8, 8), (8, 8))
+    for name, workload in {
+        "Nothing": Workload("idle", 1, 1, (1, 1), (1, 1)),
+        "A prompt of 800": replace(context, requests=1, prompt_tokens=(800, 800)),
+        "A prompt of 8,000": replace(context, requests=1, prompt_tokens=(8000, 8000)),
+        "32 requests at once": queue,
+        "320 requests at once": replace(queue, clients=320, requests=320),
+    }.items():
+        with servers.rollserve(model, enable_prefix_caching=False) as server:
+            seconds = measure(server.url, workload).seconds
+            resident = sum(
+                p.memory_info().rss for p in (server.process, *server.process.children())
+            )
+            yield [
+                name,
+                f"{server.seconds_to_ready:.1f}",
+                f"{seconds:.1f}",
+                f"{resident / 2**20:.0f}",
+            ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    write, model = parser.parse_args().write, Model.fetch(servers.SMOLLM)
+    publish("speculation", speculation(model), write)
+    publish("batches", batches(model), write)
+    header = ["Load", "Seconds to ready", "Seconds to answer", "Resident MiB, both processes"]
+    publish("growth", table(header, growth(model)), write)
+
+
+if __name__ == "__main__":
+    main()

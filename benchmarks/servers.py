@@ -1,0 +1,174 @@
+"""Installs and starts the contestants, each as its makers recommend for this many cores."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import httpx
+import psutil
+
+from rollserve.bench.client import measure
+from rollserve.bench.workloads import Workload
+from rollserve.config.fetch import fetch_model
+from rollserve.config.settings import Settings
+from rollserve.resources import granted_cores
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PEERS = Path(os.environ.get("PEERS", "~/.cache/rollserve-bench")).expanduser()
+_HERE = Path(__file__).parent
+_STARTUP_SECONDS = 900
+
+Measure = Callable[[Workload], float]  # tokens a second
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    folder: Path
+
+    @classmethod
+    def fetch(cls, model_id: str) -> "Model":
+        return cls(Path(model_id).name, fetch_model(Settings(model_id=model_id), Path.cwd()))
+
+
+@dataclass(frozen=True)
+class Running:
+    url: str
+    process: psutil.Process
+    seconds_to_ready: float
+
+    def __call__(self, workload: Workload) -> float:
+        return measure(self.url, workload).tokens_per_second
+
+
+@cache
+def install(peer: str, model: Model) -> Path:
+    command = [_HERE / "install-peers", PEERS, peer, model.folder, model.name]
+    subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+    return PEERS / peer
+
+
+@contextmanager
+def _serving(
+    command: list[object], health: str, environment: Mapping[str, str]
+) -> Iterator[Running]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, log = f"http://127.0.0.1:{port}", PEERS / "logs" / f"{port}.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    began = time.monotonic()
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            arguments, stdout=output, stderr=output, env={**os.environ, **environment}
+        ) as server,
+    ):
+        try:
+            while not _answers(url + health):
+                if server.poll() is not None or time.monotonic() - began > _STARTUP_SECONDS:
+                    raise SystemExit(f"{arguments[0]} did not start. See {log}.")
+                time.sleep(0.1)
+            yield Running(url, psutil.Process(server.pid), time.monotonic() - began)
+        finally:
+            server.terminate()
+
+
+def _answers(url: str) -> bool:
+    try:
+        return httpx.get(url, verify=False, trust_env=False).is_success  # it is plain HTTP
+    except httpx.TransportError:
+        return False
+
+
+@contextmanager
+def rollserve(model: Model, **options: object) -> Iterator[Running]:
+    environment = {f"OPTION_{key.upper()}": str(value) for key, value in options.items()}
+    command: list[object] = [sys.executable, "-m", "rollserve", "serve", model.folder]
+    with _serving(command, "/ping", environment | {"OPTION_FALLBACK": "false"}) as running:
+        yield running
+
+
+@contextmanager
+def llama_cpp(model: Model, kind: str) -> Iterator[Measure]:
+    home = install("llama.cpp", model)
+    command: list[object] = [
+        home / "build/bin/llama-server",
+        "-m",
+        home / f"{model.name}.{kind}.gguf",
+    ]
+    command += ["--parallel", 16, "--ctx-size", 16 * 1280, "--threads", granted_cores()]
+    with _serving(command, "/health", {}) as running:
+        yield running
+
+
+@contextmanager
+def vllm(model: Model) -> Iterator[Measure]:
+    """Eager and in fp32: without AVX-512, bf16 reads prompts five times more slowly."""
+    python = install("vllm", model) / "env/bin/python"
+    command: list[object] = [
+        python,
+        "-m",
+        "vllm.entrypoints.openai.api_server",
+        "--model",
+        model.folder,
+    ]
+    command += ["--dtype", "float32", "--enforce-eager", "--max-model-len", 2048]
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[: granted_cores()]))
+    environment = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": cores}
+    with _serving(command, "/health", environment | {"VLLM_HOST_IP": "127.0.0.1"}) as running:
+        yield running
+
+
+@contextmanager
+def openvino(model: Model, kind: str) -> Iterator[Measure]:
+    """In process, which spares it HTTP, since its Python package has no server."""
+    home = install("openvino", model)
+    command = [home / "env/bin/python", _HERE / "openvino_loop.py", home / f"{model.name}.{kind}"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as loop:
+
+        def run(workload: Workload) -> float:
+            assert loop.stdin
+            assert loop.stdout
+            print(json.dumps([workload.clients, workload.jobs()]), file=loop.stdin, flush=True)
+            return float(json.loads(loop.stdout.readline())[workload.counts])
+
+        yield run
+
+
+@contextmanager
+def generate(model: Model) -> Iterator[Measure]:
+    """transformers in process, in fp32, in static batches of one request for each client."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model.folder, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    network = AutoModelForCausalLM.from_pretrained(model.folder, dtype=torch.float32)
+
+    def run(workload: Workload) -> float:
+        jobs, tokens = workload.jobs(), 0
+        began = time.perf_counter()
+        for first in range(0, len(jobs), workload.clients):
+            prompts, lengths = zip(*jobs[first : first + workload.clients], strict=True)
+            batch = tokenizer(list(prompts), return_tensors="pt", padding=True)
+            exactly = {"min_new_tokens": max(lengths), "max_new_tokens": max(lengths)}
+            network.generate(
+                **batch, **exactly, do_sample=False, pad_token_id=tokenizer.pad_token_id
+            )
+            tokens += (
+                int(batch.attention_mask.sum()) if workload.counts == "prompt" else sum(lengths)
+            )
+        return tokens / (time.perf_counter() - began)
+
+    yield run
