@@ -2,12 +2,17 @@
 
 import json
 import timeit
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from benchmarks.servers import Model
 from rollserve.bench.workloads import Workload
+from rollserve.kernels.base import Affine
+from rollserve.kernels.cpu import instruction_sets
+from rollserve.kernels.cpu.ops import CpuOps
+from rollserve.resources import granted_cores
 
 
 @dataclass(frozen=True)
@@ -17,13 +22,17 @@ class Machine:
 
     @classmethod
     def measure(cls) -> "Machine":
-        """By torch's own kernels, at their best in twenty tries: a sum, and a large product."""
-        vector, matrix = torch.ones(1 << 27), torch.ones(2048, 2048)
-        read, multiply = (
-            min(timeit.repeat(work, number=1, repeat=20))
-            for work in (vector.sum, lambda: matrix @ matrix)
-        )
-        return cls(vector.nbytes / read, 2 * len(matrix) ** 3 / multiply)
+        """The best that torch or our own kernel manages, on a large read and a large product."""
+        ops = CpuOps(instruction_sets()[0], granted_cores())
+        tall, square = torch.ones(1 << 17, 1024), torch.ones(1024, 1024)
+        packed_tall, packed_square = ops.linear(Affine(tall)), ops.linear(Affine(square))
+
+        def best(*ways: Callable[[], object]) -> float:
+            return min(min(timeit.repeat(way, number=1, repeat=30)) for way in ways)
+
+        read = best(tall.sum, lambda: packed_tall(square[:1]))
+        multiply = best(lambda: square @ square, lambda: packed_square(square))
+        return cls(tall.nbytes / read, 2 * len(square) ** 3 / multiply)
 
     def ceiling(self, model: Model, workload: Workload) -> float:
         """Prompts at full arithmetic speed; then each step at the slower of that and its reads."""
