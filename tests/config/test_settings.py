@@ -137,7 +137,7 @@ def test_a_target_that_is_no_model(tmp_path):
     (tmp_path / "notes.txt").touch()
     for target, reason in (
         (tmp_path, "Nothing to serve"),
-        (tmp_path / "missing", "There is no folder"),
+        (tmp_path / "missing", "does not exist"),
         (tmp_path / "notes.txt", "is a file"),
     ):
         with pytest.raises(StartupError, match=reason):

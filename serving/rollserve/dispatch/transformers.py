@@ -107,11 +107,13 @@ class TransformersBackend:
                         load_own_class(task.checkpoint, config, dtype, device), dtype
                     )
             except Exception as error:
-                if is_fatal(error) or self._native_differs_from(name):
+                if is_fatal(error):
                     raise
                 why_not = f"fails on transformers {compat.VERSION} ({describe(error)})"
                 why_not += compat.OTHER_VERSION
         own_code = f"the checkpoint's own {name} {why_not}"
+        if name and self._native_differs_from(name):
+            raise UnsupportedModelError(f"it differs from its family, and {own_code}")
         try:
             loaded = load_library_class(task.checkpoint, recipe_of(config), dtype, device)
             if name:
@@ -133,7 +135,8 @@ class TransformersBackend:
         task, dtype = self._task, self._task.hardware.plain.dtype
         count = task.checkpoint.num_parameters
         device = task.hardware.device
-        if device.type == "cpu" and 1.25 * count * dtype.itemsize > budget.free_memory(device):
+        with_headroom = 1.25 * count * dtype.itemsize  # for packing, and for some cache
+        if device.type == "cpu" and with_headroom > budget.free_memory(device):
             dtype = torch.float32 if task.settings.dtype == "fp32" else torch.bfloat16
         task.reserve(count * dtype.itemsize)
         return dtype
