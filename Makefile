@@ -58,7 +58,6 @@ format: $(INSTALLED) ## Format the Python and the C++
 
 bench: $(INSTALLED) ## Install the peers, measure everything, and update docs/performance.md
 	$(BIN)/python -m benchmarks.speed --write
-	$(BIN)/python -m benchmarks.speed --write HuggingFaceTB/SmolLM2-360M-Instruct --repeats 1
 	$(BIN)/python -m benchmarks.quality --write
 	$(BIN)/python -m benchmarks.scaling --write
 
