@@ -26,11 +26,11 @@ find_package(Threads REQUIRED)
 set(csrc serving/rollserve/kernels/cpu/csrc)
 
 # One extension module per instruction set. In a shared one the linker could pick the AVX-512 copy
-# of an inline function for everybody.
+# of an inline function for everybody. Each has a domain, or nanobind would take their types for one.
 function(add_kernels isa)
-  nanobind_add_module(_${isa} NOMINSIZE
-    ${csrc}/attention.cpp ${csrc}/bindings.cpp ${csrc}/linear.cpp ${csrc}/linear_int.cpp
-    ${csrc}/norm.cpp ${csrc}/pool.cpp)
+  nanobind_add_module(_${isa} NOMINSIZE NB_DOMAIN rollserve_${isa}
+    ${csrc}/attention.cpp ${csrc}/bindings.cpp ${csrc}/cache.cpp ${csrc}/linear.cpp
+    ${csrc}/linear_int.cpp ${csrc}/norm.cpp ${csrc}/pool.cpp)
   target_compile_features(_${isa} PRIVATE cxx_std_17)
   target_compile_definitions(_${isa} PRIVATE MODULE_NAME=_${isa})
   # Left to itself the compiler fuses a multiply and an add in one tile shape and not in another,

@@ -35,7 +35,7 @@ $(OLD)/installed: $(SOURCES)
 	test -x $(OLD)/bin/pip || $(PYTHON) -m venv $(OLD)
 	grep -v '^transformers' constraints.txt > $(OLD)/constraints.txt
 	$(OLD)/bin/pip install --constraint $(OLD)/constraints.txt --editable . 'transformers==4.57.*' \
-	  hypothesis pytest pytest-xdist
+	  httpx hypothesis pytest pytest-xdist
 	touch $@
 
 test-4.57: $(OLD)/installed ## Run the backends' tests on transformers 4.57, in .venv-4.57

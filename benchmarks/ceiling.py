@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.servers import Model
 from rollserve.bench.workloads import Workload
-from rollserve.kernels.base import Affine
+from rollserve.kernels.base import Affine, on_tensors
 from rollserve.kernels.cpu import instruction_sets
 from rollserve.kernels.cpu.ops import CpuOps
 from rollserve.resources import granted_cores
@@ -25,7 +25,9 @@ class Machine:
         """The best that torch or our own kernel manages, on a large read and a large product."""
         ops = CpuOps(instruction_sets()[0], granted_cores())
         tall, square = torch.ones(1 << 17, 1024), torch.ones(1024, 1024)
-        packed_tall, packed_square = ops.linear(Affine(tall)), ops.linear(Affine(square))
+        packed_tall, packed_square = (
+            on_tensors(ops, ops.linear(Affine(w))) for w in (tall, square)
+        )
 
         def best(*ways: Callable[[], object]) -> float:
             return min(min(timeit.repeat(way, number=1, repeat=30)) for way in ways)

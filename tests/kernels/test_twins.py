@@ -7,7 +7,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollserve.kernels.base import BLOCK_SIZE, Affine, AttentionSpec, Batch, Rotary, Span
+from rollserve.kernels.base import (
+    BLOCK_SIZE,
+    Affine,
+    AttentionSpec,
+    Batch,
+    NormSpec,
+    Rotary,
+    Span,
+    on_tensors,
+)
 from rollserve.kernels.cpu import instruction_sets
 from rollserve.kernels.quantize import quantize
 from tests.support.stepping import make_ops
@@ -19,9 +28,31 @@ ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "relu"]
 SEEDS = st.integers(0, 2**16)
 
 
+class Eager:
+    """An op set whose ops take and give tensors."""
+
+    def __init__(self, ops):
+        self.queued = ops
+
+    def linear(self, *arguments, **keywords):
+        op = self.queued.linear(*arguments, **keywords)
+        call = on_tensors(self.queued, op)
+        call.embed = on_tensors(self.queued, op.embed)
+        return call
+
+    def norm(self, spec):
+        return on_tensors(self.queued, self.queued.norm(spec))
+
+    def attention(self, spec):
+        op = self.queued.attention(spec)
+        call = on_tensors(self.queued, op)
+        call.allocate = op.allocate
+        return call
+
+
 @pytest.fixture(params=instruction_sets(), scope="module")
 def ops(request):
-    return make_ops(request.param, threads=3)
+    return Eager(make_ops(request.param, threads=3))
 
 
 def close(actual, expected):
@@ -135,9 +166,10 @@ def test_embed(ops, width, depth, dtype, seed):
 @given(st.integers(0, 70), st.integers(3, 600), st.booleans(), st.booleans(), SEEDS)
 def test_norm(ops, rows, width, centre, bias, seed):
     torch.manual_seed(seed)
-    arguments = (Affine(torch.randn(width), torch.randn(width) if bias else None), 1e-3, centre)
+    spec = NormSpec(Affine(torch.randn(width), torch.randn(width) if bias else None), 1e-3, centre)
     x = torch.randn(rows, width) * 3 + 1
-    close(ops.norm(*arguments)(x), PLAIN.norm(*arguments)(x))
+    for residual in (None, torch.randn(rows, width)):
+        close(ops.norm(spec)(x, residual), PLAIN.norm(spec)(x, residual))
 
 
 @st.composite
@@ -145,8 +177,13 @@ def attention_specs(draw):
     torch.manual_seed(draw(SEEDS))
     kv_heads, head_dim = draw(st.integers(1, 3)), draw(st.sampled_from([2, 7, 20, 64, 80, 136]))
     heads = kv_heads * draw(st.sampled_from([1, 2, 3, 7, 13]))
-    angles = torch.randn(200, draw(st.integers(1, head_dim // 2))) * 3
+    angles = torch.randn(300, draw(st.integers(1, head_dim // 2))) * 3
     rotary = Rotary(torch.stack([angles.cos(), angles.sin()], 1), draw(st.booleans()))
+
+    def norm(count):
+        width = draw(st.sampled_from([None, head_dim, count * head_dim]))
+        return width and NormSpec(Affine(torch.rand(width), torch.rand(width)), 0.1, count > 2)
+
     return AttentionSpec(
         heads,
         kv_heads,
@@ -155,8 +192,11 @@ def attention_specs(draw):
         rotary=draw(st.sampled_from([None, rotary])),
         alibi_slopes=torch.rand(heads) if draw(st.booleans()) else None,
         alibi_in_bf16=draw(st.booleans()),
-        window=draw(st.none() | st.integers(1, 70)),
+        window=draw(st.none() | st.integers(1, 70) | st.integers(120, 200)),
         softcap=draw(st.sampled_from([None, 2.0, 50.0])),
+        clip=draw(st.sampled_from([None, 1.5])),
+        query_norm=norm(heads),
+        key_norm=norm(kv_heads),
     )
 
 
@@ -183,7 +223,11 @@ def attend_in_chunks(ops, spec, sequences, rng, largest_chunk):
 
 
 @settings(max_examples=60)
-@given(attention_specs(), st.lists(st.integers(1, 150), min_size=1, max_size=4), SEEDS)
+@given(
+    attention_specs(),
+    st.lists(st.integers(1, 40) | st.integers(120, 300), min_size=1, max_size=3),
+    SEEDS,
+)
 def test_attention(ops, spec, lengths, seed):
     width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
     sequences, rng = [torch.randn(length, width) for length in lengths], random.Random(seed)
@@ -202,12 +246,45 @@ def test_a_later_nan_does_not_reach_earlier_tokens(ops):
     assert out.isnan().any(1).tolist() == [False, False, False, True]
 
 
+@given(st.lists(st.tuples(st.sampled_from("lnsrf"), SEEDS), max_size=40))
+def test_queued_ops_give_what_they_would_one_at_a_time(ops, program):
+    """Whatever is dropped or read on the way, no buffer is reused while a kernel still needs it."""
+    torch.manual_seed(0)
+    affine, spec = (
+        random_affine(8, 8, torch.float32, True),
+        NormSpec(Affine(torch.ones(8)), 1, False),
+    )
+
+    def run(queued, after):
+        live, read = [queued.rows(torch.eye(4, 8) + i) for i in range(3)], []
+        for action, seed in program:
+            to, x, residual = random.Random(seed).choices(range(3), k=3)
+            if action == "l":  # the op too is dropped before it has run
+                live[to] = after(queued.linear(affine)(live[x], live[residual]))
+            elif action == "n":
+                live[to] = after(queued.norm(spec)(live[x], live[residual]))
+            elif action == "s":
+                live[to] = after(queued.select(live[x], torch.tensor([3, 0, 0, 1]).int()))
+            elif action == "f":
+                live[to] = queued.rows(torch.full((4, 8), seed / 1e4))
+            else:
+                read.append(queued.tensor(live[x]))
+        return torch.stack([*read, *map(queued.tensor, live)])
+
+    queued = ops.queued
+    assert torch.equal(
+        run(queued, lambda x: x), run(queued, lambda x: queued.rows(queued.tensor(x)))
+    )
+
+
 def test_indices_out_of_range_are_errors_and_not_stray_accesses(ops):
     table = ops.linear(Affine(torch.randn(5, 4)))
     attention = ops.attention(AttentionSpec(1, 1, 8, 1.0))
     attention.allocate(2)
     for mistake in (
         lambda: table.embed(torch.tensor([5], dtype=torch.int32)),
+        lambda: table.embed(torch.tensor([-1], dtype=torch.int32)),
+        lambda: ops.queued.select(ops.queued.rows(torch.ones(2, 2)), torch.tensor([2]).int()),
         lambda: table(torch.randn(2, 3)),
         lambda: table(torch.randn(2, 4), torch.randn(1, 5)),
         lambda: attention(torch.randn(1, 24), Batch.of([Span(0, 1, [2])], CPU)),

@@ -52,18 +52,31 @@ static void linears(Format format, int64_t steps, int64_t step_bytes) {
 static void attentions() {
   constexpr int kTokens = 40, kHeads = 6, kKvHeads = 2, kDim = 20;
   auto qkv = floats(kTokens * (kHeads + 2 * kKvHeads) * kDim), cos_sin = floats(kTokens * kDim);
-  auto keys = floats(3 * kKvHeads * kDim * kBlockSize), values = keys, slopes = floats(kHeads);
+  auto pages = floats(3 * kKvHeads * 2 * kDim * kBlockSize), slopes = floats(kHeads);
   std::vector<int32_t> positions(kTokens), blocks{0, 1, 2}, offsets{0, kTokens};
   for (int i = 0; i < kTokens; ++i) positions[i] = i;
-  const Cache cache{keys.data(), values.data(), kKvHeads, kDim, kDim};
+  const Cache cache{pages.data(), kKvHeads, kDim, kDim};
   for (const bool variant : {false, true}) {
-    rotate_and_cache({qkv.data(), cache, positions.data(), positions.data(), cos_sin.data(),
-                      kDim / 2, variant, kTokens, kHeads});
+    rotate_and_cache({qkv.data(),
+                      cache,
+                      positions.data(),
+                      positions.data(),
+                      variant ? .9f : 0,
+                      {},
+                      {},
+                      cos_sin.data(),
+                      kDim / 2,
+                      variant,
+                      kTokens,
+                      kHeads});
     std::vector<float> out(kTokens * kHeads * kDim), normed = out;
     attention({qkv.data(), cache, positions.data(), offsets.data(), blocks.data(), slopes.data(),
                variant, .3f, variant ? 2.f : 0, variant ? 11 : 0, out.data(), 1, 3, kHeads});
-    norm({out.data(), qkv.data(), keys.data(), 1e-5f, variant, normed.data(), kTokens,
-          kHeads * kDim - 1});
+    norm({out.data(),
+          {qkv.data(), pages.data(), 1e-5f, variant, kHeads * kDim - 1},
+          qkv.data(),
+          normed.data(),
+          kTokens});
     emit(out.data(), out.size());
     emit(normed.data(), normed.size());
   }

@@ -11,7 +11,7 @@ from rollserve.backends.native import decoder
 from rollserve.dispatch.hardware import Hardware
 from rollserve.dispatch.proof import relative_error
 from rollserve.errors import StartupError
-from rollserve.kernels.cpu.ops import PackedLinear
+from rollserve.kernels.cpu.ops import CpuOps
 from rollserve.kernels.plain import PlainOps
 from tests.support import remote, tiny
 from tests.support.crowd import rungs
@@ -151,8 +151,8 @@ def test_declining_is_not_stepping_down_unless_native_was_asked_for(folder):
 
 
 def test_a_wrong_linear_kernel_is_left_out_of_the_transformers_backend(folder, monkeypatch):
-    call = PackedLinear.__call__
-    monkeypatch.setattr(PackedLinear, "__call__", lambda *arguments: call(*arguments) * 1.01)
+    tensor = CpuOps.tensor
+    monkeypatch.setattr(CpuOps, "tensor", lambda *arguments: tensor(*arguments) * 1.01)
     info = info_for(folder, rolling_batch="scheduler")
     assert rungs(info) == ["merged tuned failed kernels", "merged torch passed"]
 

@@ -1,16 +1,21 @@
-"""Runs a workload as a closed loop: each client sends its next request when its last has ended."""
+"""Runs a workload as a closed loop: each client sends its next request when its last has ended.
 
-import asyncio
+The clients often share the server's cores, so they use urllib, which does little for each chunk.
+"""
+
 import json
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-
-import httpx
+from functools import partial
+from http.client import HTTPException
+from multiprocessing.pool import ThreadPool
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
 
 from rollserve.bench.workloads import Job, Workload
 
 _TIMEOUT_SECONDS = 600
+_DIRECT = build_opener(ProxyHandler({}))
 
 
 class BenchError(Exception):
@@ -43,29 +48,21 @@ class Result:
 def measure(url: str, workload: Workload, model: str | None = None) -> Result:
     base = url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
     base = base if "://" in base else f"http://{base}"
+    complete, jobs = partial(_complete, f"{base}/v1/completions", model), workload.jobs()
     try:
-        return asyncio.run(_measure(f"{base}/v1/completions", workload, model))
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise BenchError(f"Cannot reach {base} ({error!r}). Is the server running?") from None
+        complete(Job("Warm up.", 4))
+        with ThreadPool(workload.clients) as clients:
+            began = time.perf_counter()
+            timings = list(clients.imap_unordered(complete, jobs))
+            return Result(workload, time.perf_counter() - began, timings)
+    except HTTPError as error:
+        reply = error.read().decode(errors="replace").strip()
+        raise BenchError(f"{error.url} answered {error.code}: {reply}") from None
+    except (OSError, HTTPException, ValueError) as error:
+        raise BenchError(f"Cannot use {base} ({error!r}). Is the server running?") from None
 
 
-async def _measure(url: str, workload: Workload, model: str | None) -> Result:
-    unlimited = httpx.Limits(max_connections=None)  # the queue is the server's to keep
-    async with httpx.AsyncClient(
-        timeout=_TIMEOUT_SECONDS, trust_env=False, limits=unlimited
-    ) as http:
-
-        async def client(jobs: Iterator[Job]) -> list[Timing]:
-            return [await _complete(http, url, job, model) for job in jobs]
-
-        await client(iter([Job("Warm up.", 4)]))
-        jobs = iter(workload.jobs())
-        began = time.perf_counter()
-        timings = await asyncio.gather(*(client(jobs) for _ in range(workload.clients)))
-        return Result(workload, time.perf_counter() - began, [t for ts in timings for t in ts])
-
-
-async def _complete(http: httpx.AsyncClient, url: str, job: Job, model: str | None) -> Timing:
+def _complete(url: str, model: str | None, job: Job) -> Timing:
     body = {
         **job._asdict(),
         **({"model": model} if model else {}),
@@ -74,16 +71,14 @@ async def _complete(http: httpx.AsyncClient, url: str, job: Job, model: str | No
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+    request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     arrivals, usage = [], None
     began = time.perf_counter()
-    async with http.stream("POST", url, json=body) as response:
-        if response.is_error:
-            await response.aread()
-            raise BenchError(f"{url} answered {response.status_code}: {response.text.strip()}")
-        async for line in response.aiter_lines():
-            if not line.startswith("data:") or line.endswith("[DONE]"):
+    with _DIRECT.open(request, timeout=_TIMEOUT_SECONDS) as response:
+        for line in response:
+            if not line.startswith(b"data:") or line.rstrip().endswith(b"[DONE]"):
                 continue
-            record = json.loads(line.removeprefix("data:"))
+            record = json.loads(line.removeprefix(b"data:"))
             if "error" in record:
                 raise BenchError(f"{url} broke off a stream: {record['error']}")
             if record.get("choices"):

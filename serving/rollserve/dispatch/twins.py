@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from rollserve.backends.native.decoder import attention_spec
 from rollserve.backends.native.spec import DecoderSpec
 from rollserve.backends.native.weights import Weights
 from rollserve.dispatch.proof import relative_error
-from rollserve.kernels.base import Affine, Batch, Ops, Span
+from rollserve.kernels.base import Affine, Batch, NormSpec, Ops, Rows, Span
 from rollserve.kernels.plain import PlainOps
 
 # Every output of a linear is computed alike, so a few hundred of them stand for any number.
@@ -26,14 +25,14 @@ _STEPS = (
 def twin_errors(spec: DecoderSpec, ops: Ops, weights: Weights) -> Iterator[tuple[str, float]]:
     """Each op's name and its error. A quantised linear's twin has its weights dequantised."""
     twin = PlainOps(torch.device("cpu"))
-    runs: dict[str, Callable[[_Synthetic], list[Tensor]]] = {
+    runs: dict[str, Callable[[_Synthetic], list[Rows]]] = {
         "linear": _Synthetic.linear,
         "norm": _Synthetic.norm,
         "attention": _Synthetic.attention,
     }
     for name, run in runs.items():
         ours, theirs = (
-            [t.float().cpu().numpy() for t in run(_Synthetic(spec, o, weights))]
+            [o.tensor(rows).float().cpu().numpy() for rows in run(_Synthetic(spec, o, weights))]
             for o in (ops, twin)
         )
         yield name, max(map(relative_error, ours, theirs))
@@ -48,7 +47,7 @@ class _Synthetic:
         self._weights = weights
         self._generator = torch.Generator().manual_seed(0)
 
-    def linear(self) -> list[Tensor]:
+    def linear(self) -> list[Rows]:
         spec, ops, bits = self._spec, self._ops, self._weights.bits("up")
         inner, outer = min(spec.mlp_size, _MAX_OUTPUTS), min(spec.hidden_size, _MAX_OUTPUTS)
         gated = "gate" in spec.names or "gate_up" in spec.names
@@ -63,12 +62,12 @@ class _Synthetic:
             outputs.append(down(self._input(rows, spec.mlp_size), self._input(rows, outer)))
         return outputs
 
-    def norm(self) -> list[Tensor]:
+    def norm(self) -> list[Rows]:
         spec = self._spec
-        norm = self._ops.norm(self._affine(spec.hidden_size), spec.norm_eps, spec.norm == "layer")
-        return [norm(self._input(3, spec.hidden_size) + 1)]
+        norm, shape = self._ops.norm(self._norm(spec.hidden_size)), (3, spec.hidden_size)
+        return [norm(self._input(*shape, mean=1), self._input(*shape))]
 
-    def attention(self) -> list[Tensor]:
+    def attention(self) -> list[Rows]:
         spec, ops, outputs = self._spec, self._ops, []
         width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
         for index in {
@@ -76,6 +75,9 @@ class _Synthetic:
         }.values():
             rope = spec.layers[index].rope
             kind = attention_spec(spec, index, rope.table(32, ops.device) if rope else None, ops)
+            if self._weights.has("q_norm"):
+                norm = self._norm(spec.head_dim)
+                kind = replace(kind, query_norm=norm, key_norm=norm)
             attention = ops.attention(replace(kind, window=kind.window and _WINDOW))
             attention.allocate(4)
             for batch in (Batch.of(spans, ops.device) for spans in _STEPS):
@@ -87,5 +89,9 @@ class _Synthetic:
         bias = torch.randn(shape[0], generator=self._generator) / 10
         return Affine(weight.to(self._weights.dtype), bias.to(self._weights.dtype))
 
-    def _input(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(self._ops.device, self._ops.dtype)
+    def _norm(self, width: int) -> NormSpec:
+        return NormSpec(self._affine(width), self._spec.norm_eps, self._spec.norm == "layer")
+
+    def _input(self, *shape: int, mean: float = 0) -> Rows:
+        values = torch.randn(shape, generator=self._generator) + mean
+        return self._ops.rows(values.to(self._ops.device, self._ops.dtype))

@@ -10,7 +10,7 @@ from rollserve.engine.runner import Logits
 from rollserve.engine.types import Request, SamplingParams
 from rollserve.errors import GenerationError
 
-Scores = NDArray[np.float64]
+Scores = NDArray[np.floating]
 
 
 class Sampler:
@@ -24,7 +24,8 @@ class Sampler:
 
     def sample(self, logits: Logits) -> tuple[int, float | None]:
         """The next token, and its log-probability if the request wants it."""
-        top = logits.max()
+        token = int(logits.argmax())  # the first NaN, if there is one
+        top = logits[token]
         if not np.isfinite(top):
             raise GenerationError(
                 f"the model produced {top} among its logits. "
@@ -33,10 +34,10 @@ class Sampler:
         params = self._request.sampling
         with np.errstate(over="ignore"):  # extreme temperatures and penalties saturate
             scores = self._penalised(logits)
-            if params.temperature == 0:
-                token = int(scores.argmax())
-            else:
+            if params.temperature:
                 token = _draw(weights(scores, params), _uniform(params.seed, self.num_generated))
+            elif scores is not logits:
+                token = int(scores.argmax())
         self._counts[token] += 1
         self.num_generated += 1
         if not self._request.logprobs:
@@ -45,17 +46,21 @@ class Sampler:
 
     def _penalised(self, logits: Logits) -> Scores:
         request, params = self._request, self._request.sampling
+        counted = params.presence_penalty or params.frequency_penalty
+        too_short = self.num_generated < request.min_new_tokens
+        if params.repetition_penalty == 1 and not (counted or too_short):
+            return logits
         scores = logits.astype(np.float64)
         if (penalty := params.repetition_penalty) != 1:
             seen = list(self._seen.union(self._counts))
             old = scores[seen]
             scores[seen] = np.nan_to_num(np.where(old < 0, old * penalty, old / penalty))
-        if self._counts and (params.presence_penalty or params.frequency_penalty):
+        if self._counts and counted:
             counts = np.fromiter(self._counts.values(), np.float64)
             scores[list(self._counts)] -= (
                 params.presence_penalty + params.frequency_penalty * counts
             )
-        if self.num_generated < request.min_new_tokens:
+        if too_short:
             scores[list(request.eos_token_ids | request.stop_token_ids)] = -np.inf
             if scores.max() == -np.inf:
                 raise GenerationError("min_new_tokens and stop_token_ids leave no token to choose")
@@ -64,6 +69,7 @@ class Sampler:
 
 def weights(scores: Scores, params: SamplingParams) -> Scores:
     """Unnormalised probabilities, with the likeliest token at 1. Tokens that tie stay together."""
+    scores = scores.astype(np.float64, copy=False)
     result: Scores = np.exp((scores - scores.max()) / params.temperature)
     floor = params.min_p
     if 0 < params.top_k < len(result):

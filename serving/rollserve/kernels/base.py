@@ -1,9 +1,9 @@
 """The op set. Activations are [tokens, width]: the tokens of a step, packed without padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ BLOCK_SIZE = 16  # tokens in a block of the KV cache
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
+# Activations in an op set's own form, which only its ops can read. They may not be computed yet.
+Rows: TypeAlias = Any
+
 
 class Span(NamedTuple):
     """Positions [start, end) of one sequence, whose earlier positions are in the cache."""
@@ -23,7 +26,7 @@ class Span(NamedTuple):
     block_table: Sequence[int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     """Where a step's tokens belong. All tensors are int32."""
 
@@ -56,6 +59,13 @@ class Affine(NamedTuple):
 
 
 @dataclass(frozen=True)
+class NormSpec:
+    affine: Affine
+    eps: float
+    centre: bool  # LayerNorm subtracts the mean; RMSNorm does not
+
+
+@dataclass(frozen=True)
 class Rotary:
     cos_sin: Tensor  # [positions, 2, pairs]; dimensions past 2 * pairs are not rotated
     interleaved: bool = False  # a pair is (2i, 2i + 1), not (i, i + pairs)
@@ -73,18 +83,24 @@ class AttentionSpec:
     alibi_in_bf16: bool = False
     window: int | None = None  # how many positions a token sees, its own among them
     softcap: float | None = None
+    # Before the rotation, queries, keys and values are clipped, and then the first two normalised:
+    # each head by itself or all as one, as the norm's width says.
+    clip: float | None = None
+    query_norm: NormSpec | None = None
+    key_norm: NormSpec | None = None
 
 
 class Linear(Protocol):
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Rows, residual: Rows | None = None) -> Rows:
         """activation(x W^T + b) + residual; with a gate, activation(gate(x)) * (x W^T + b)."""
 
-    def embed(self, ids: Tensor) -> Tensor:
+    def embed(self, ids: Tensor) -> Rows:
         """The rows W[ids]."""
 
 
 class Norm(Protocol):
-    def __call__(self, x: Tensor) -> Tensor: ...
+    def __call__(self, x: Rows, residual: Rows | None = None) -> Rows:
+        """norm(x) + residual."""
 
 
 class Attention(Protocol):
@@ -95,7 +111,7 @@ class Attention(Protocol):
     def allocate(self, num_blocks: int) -> None:
         """Replace the cache with an empty one of this size."""
 
-    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, qkv: Rows, batch: Batch) -> Rows:
         """Rotate, cache, then attend. `qkv` is [tokens, queries + keys + values], and is spoilt.
 
         All spans are cached before any attends, so one may read blocks that another is filling.
@@ -112,6 +128,13 @@ class Ops(Protocol):
     def weight_bytes(self, stored: torch.dtype) -> int:
         """The memory that one weight of this type takes, once loaded."""
 
+    def rows(self, tensor: Tensor) -> Rows: ...
+
+    def tensor(self, rows: Rows) -> Tensor:
+        """Waits for every op that has been called."""
+
+    def select(self, x: Rows, indices: Tensor) -> Rows: ...
+
     def linear(
         self,
         affine: Affine,
@@ -121,7 +144,16 @@ class Ops(Protocol):
     ) -> Linear:
         """With `bits`, the weights are first quantised."""
 
-    def norm(self, affine: Affine, eps: float, centre: bool) -> Norm:
-        """LayerNorm if `centre`, else RMSNorm."""
+    def norm(self, spec: NormSpec) -> Norm: ...
 
     def attention(self, spec: AttentionSpec) -> Attention: ...
+
+
+def on_tensors(ops: Ops, op: Callable[..., Rows]) -> Callable[..., Tensor]:
+    """The op by itself, with tensors in the place of rows."""
+
+    def call(*arguments: object) -> Tensor:
+        given = (ops.rows(a) if isinstance(a, Tensor) and a.ndim == 2 else a for a in arguments)
+        return ops.tensor(op(*given))
+
+    return call

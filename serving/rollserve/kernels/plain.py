@@ -14,6 +14,7 @@ from rollserve.kernels.base import (
     Affine,
     AttentionSpec,
     Batch,
+    NormSpec,
     Rotary,
     Span,
 )
@@ -37,6 +38,15 @@ class PlainOps:
     def weight_bytes(self, stored: torch.dtype) -> int:
         return self.dtype.itemsize
 
+    def rows(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def tensor(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def select(self, x: Tensor, indices: Tensor) -> Tensor:
+        return x.index_select(0, indices)
+
     def linear(
         self,
         affine: Affine,
@@ -49,11 +59,11 @@ class PlainOps:
         gate = gate and self._place(gate, self.dtype)
         return PlainLinear(self._place(affine, self.dtype), activation, gate)
 
-    def norm(self, affine: Affine, eps: float, centre: bool) -> "PlainNorm":
-        return PlainNorm(self._place(affine, torch.float32), eps, centre)
+    def norm(self, spec: NormSpec) -> "PlainNorm":
+        return PlainNorm(self._place(spec.affine, torch.float32), spec.eps, spec.centre)
 
     def attention(self, spec: AttentionSpec) -> "PlainAttention":
-        return PlainAttention(spec, self.device, self.dtype)
+        return PlainAttention(self, spec)
 
     def _place(self, affine: Affine, dtype: torch.dtype) -> Affine:
         # A copy, because the tensor may be a view of a checkpoint file that someone overwrites.
@@ -88,20 +98,22 @@ class PlainNorm:
     eps: float
     centre: bool
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = x.float()
         if self.centre:
             y = y - y.mean(-1, keepdim=True)
         y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + self.eps) * self.affine.weight
-        return (y if self.affine.bias is None else y + self.affine.bias).to(x.dtype)
+        y = (y if self.affine.bias is None else y + self.affine.bias).to(x.dtype)
+        return y if residual is None else y + residual
 
 
 class PlainAttention:
-    def __init__(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, ops: PlainOps, spec: AttentionSpec) -> None:
         self._spec = spec
+        self._norms = [ops.norm(n) if n else None for n in (spec.query_norm, spec.key_norm)]
         block = (BLOCK_SIZE, 2, spec.num_kv_heads, spec.head_dim)  # 2: a key, then a value
-        self._cache = torch.empty((0, *block), device=device, dtype=dtype)
-        self.bytes_per_block = torch.Size(block).numel() * dtype.itemsize
+        self._cache = torch.empty((0, *block), device=ops.device, dtype=ops.dtype)
+        self.bytes_per_block = torch.Size(block).numel() * ops.dtype.itemsize
 
     def allocate(self, num_blocks: int) -> None:
         self._cache = self._cache.new_empty((num_blocks, *self._cache.shape[1:]))
@@ -109,6 +121,12 @@ class PlainAttention:
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         spec = self._spec
         heads = qkv.unflatten(1, (-1, spec.head_dim))
+        if spec.clip:
+            qkv.clamp_(-spec.clip, spec.clip)
+        parts = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], 1)
+        for norm, part in zip(self._norms, parts, strict=False):
+            if norm:
+                part.copy_(norm(part.reshape(-1, len(norm.affine.weight))).view(part.shape))
         if spec.rotary:
             _rotate(heads[:, : spec.num_heads + spec.num_kv_heads], batch.positions, spec.rotary)
         slots = self._cache.flatten(0, 1)

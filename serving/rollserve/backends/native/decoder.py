@@ -1,18 +1,18 @@
 """The decoder. It knows nothing of batching: its rows are tokens, from whichever sequences."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from rollserve.backends.native.positions import Rope
 from rollserve.backends.native.spec import DecoderSpec, Role
 from rollserve.backends.native.weights import Weights
-from rollserve.kernels.base import AttentionSpec, Batch, Linear, Norm, Ops, Rotary
+from rollserve.kernels.base import AttentionSpec, Batch, Linear, Norm, NormSpec, Ops, Rotary, Rows
 from rollserve.logs import progress
 
 
-def _unchanged(x: Tensor) -> Tensor:
+def _unchanged(x: Rows, residual: None = None) -> Rows:
     return x
 
 
@@ -28,6 +28,7 @@ def attention_spec(spec: DecoderSpec, index: int, rotary: Rotary | None, ops: Op
         alibi_in_bf16=bool(alibi and alibi.in_bf16),
         window=layer.window,
         softcap=spec.attention_softcap,
+        clip=spec.clip_qkv,
     )
 
 
@@ -44,16 +45,20 @@ class _Parts:
     def linear(self, role: Role, layer: int = 0) -> Linear:
         return self.ops.linear(self.weights.read(role, layer), bits=self.weights.bits(role))
 
-    def projection(self, role: Role) -> Callable[[Tensor], Tensor]:
+    def projection(self, role: Role) -> Callable[[Rows], Rows]:
         return self.linear(role) if self.weights.has(role) else _unchanged
 
     def norm(self, role: Role, layer: int = 0) -> Norm:
+        spec = self.norm_spec(role, layer)
+        return self.ops.norm(spec) if spec else _unchanged
+
+    def norm_spec(self, role: Role, layer: int) -> NormSpec | None:
         if not self.weights.has(role):
-            return _unchanged
+            return None
         affine = self.weights.read(role, layer)
         if self.spec.norm == "rms_plus_one":
             affine = affine._replace(weight=affine.weight.float() + 1)
-        return self.ops.norm(affine, self.spec.norm_eps, centre=self.spec.norm == "layer")
+        return NormSpec(affine, self.spec.norm_eps, centre=self.spec.norm == "layer")
 
     def rotary(self, layer: int) -> Rotary | None:
         if (rope := self.spec.layers[layer].rope) is None:
@@ -67,10 +72,16 @@ class Layer:
     def __init__(self, parts: _Parts, index: int) -> None:
         spec, weights, ops = parts.spec, parts.weights, parts.ops
         self.spec = spec
+        self.ops = ops
         self.attention_norm = parts.norm("attention_norm", index)
         self.qkv = ops.linear(weights.read_qkv(index), bits=weights.bits("qkv"))
-        self.qk_norms = [parts.norm(r, index) for r in ("q_norm", "k_norm") if weights.has(r)]
-        self.attention = ops.attention(attention_spec(spec, index, parts.rotary(index), ops))
+        self.attention = ops.attention(
+            replace(
+                attention_spec(spec, index, parts.rotary(index), ops),
+                query_norm=parts.norm_spec("q_norm", index),
+                key_norm=parts.norm_spec("k_norm", index),
+            )
+        )
         self.out = parts.linear("out", index)
         self.out_norm = parts.norm("out_norm", index)
         self.mlp_norm = parts.norm("mlp_norm", index)
@@ -79,41 +90,36 @@ class Layer:
         self.down = parts.linear("down", index)
         self.down_norm = parts.norm("down_norm", index)
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """A linear's second argument is a residual, which it adds as it writes."""
-        if self.spec.residual == "post_norm":
-            hidden = self.attention_norm(self.out(self._attend(hidden, batch), hidden))
+    def __call__(self, hidden: Rows, batch: Batch, wanted: Tensor | None = None) -> Rows:
+        """An op's second argument is a residual, which it adds as it writes.
+
+        Every row's keys and values are cached. The rest may be for some `wanted` rows only.
+        """
+        form = self.spec.residual
+        normed = hidden if form == "post_norm" else self.attention_norm(hidden)
+        attended = self.attention(self.qkv(normed), batch)
+        if wanted is not None:
+            hidden, normed, attended = (
+                self.ops.select(x, wanted) for x in (hidden, normed, attended)
+            )
+        if form == "post_norm":
+            hidden = self.attention_norm(self.out(attended, hidden))
             return self.mlp_norm(self.down(self.up(hidden), hidden))
-        normed = self.attention_norm(hidden)
-        attended = self._attend(normed, batch)
-        if self.spec.residual == "parallel":
+        if form == "parallel":
             normed = normed if self.mlp_norm is _unchanged else self.mlp_norm(hidden)
             return self.down(self.up(normed), self.out(attended, hidden))
         if self.out_norm is not _unchanged:
-            hidden = hidden + self.out_norm(self.out(attended))
-            return hidden + self.down_norm(self.down(self.up(self.mlp_norm(hidden))))
+            hidden = self.out_norm(self.out(attended), hidden)
+            return self.down_norm(self.down(self.up(self.mlp_norm(hidden))), hidden)
         hidden = self.out(attended, hidden)
         return self.down(self.up(self.mlp_norm(hidden)), hidden)
-
-    def _attend(self, x: Tensor, batch: Batch) -> Tensor:
-        spec, qkv = self.spec, self.qkv(x)
-        if spec.clip_qkv:
-            qkv.clamp_(-spec.clip_qkv, spec.clip_qkv)
-        start = 0
-        for norm, num_heads in zip(
-            self.qk_norms, (spec.num_heads, spec.num_kv_heads), strict=False
-        ):
-            part = qkv[:, start : (start := start + num_heads * spec.head_dim)]
-            rows = part.reshape(-1, spec.head_dim) if spec.qk_norm_per_head else part
-            part.copy_(norm(rows.contiguous()).view(part.shape))
-        return self.attention(qkv, batch)
 
 
 class Decoder:
     def __init__(self, spec: DecoderSpec, weights: Weights, ops: Ops, max_model_len: int) -> None:
         parts = _Parts(spec, weights, ops, max_model_len)
         self.spec = spec
-        self.device = ops.device
+        self.ops = ops
         # The largest matrices come first, while there is room for them twice over.
         self.embedding = parts.linear("embed")
         self.head = self.embedding if weights.head_is_embedding else parts.linear("head")
@@ -128,19 +134,24 @@ class Decoder:
 
     def __call__(self, token_ids: Tensor, batch: Batch, rows: Tensor) -> Tensor:
         """Run the tokens, caching their keys and values, and return the logits of some `rows`."""
-        spec = self.spec
-        hidden = self.project_in(self.embedding.embed(token_ids))
-        if spec.embed_scale:
-            hidden *= spec.embed_scale
-        if self.position_embedding:
-            hidden += self.position_embedding.embed(batch.positions + spec.position_offset)
-        hidden = self.embed_norm(hidden)
-        for layer in self.layers:
+        spec, hidden = self.spec, self.embed_norm(self._embed(token_ids, batch.positions))
+        for layer in self.layers[:-1]:
             hidden = layer(hidden, batch)
-        logits = self.head(self.project_out(self.final_norm(hidden.index_select(0, rows))))
+        hidden = self.final_norm(self.layers[-1](hidden, batch, rows))
+        logits = self.ops.tensor(self.head(self.project_out(hidden)))
         if spec.logit_scale:
             logits *= spec.logit_scale
         if spec.logit_softcap:
             for row in logits:  # singly, since torch may round the end of a buffer differently
                 row.div_(spec.logit_softcap).tanh_().mul_(spec.logit_softcap)
         return logits
+
+    def _embed(self, token_ids: Tensor, positions: Tensor) -> Rows:
+        spec, ops = self.spec, self.ops
+        hidden = self.project_in(self.embedding.embed(token_ids))
+        if spec.embed_scale:
+            hidden = ops.rows(ops.tensor(hidden) * spec.embed_scale)
+        if self.position_embedding:
+            places = self.position_embedding.embed(positions + spec.position_offset)
+            hidden = ops.rows(ops.tensor(hidden) + ops.tensor(places))
+        return hidden

@@ -25,7 +25,7 @@ class NativeRunner:
 
     @torch.no_grad()
     def run(self, plan: StepPlan) -> Logits:
-        device = self._decoder.device
+        device = self._decoder.ops.device
         token_ids = [token_id for chunk in plan for token_id in chunk.token_ids]
         ends = accumulate(len(chunk.token_ids) for chunk in plan)
         rows = [

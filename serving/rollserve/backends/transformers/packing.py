@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rollserve.kernels.base import Affine, Ops
+from rollserve.kernels.base import Affine, Ops, on_tensors
 
 
 class Packed(nn.Module):
@@ -14,9 +14,8 @@ class Packed(nn.Module):
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.bias = bias
-        self._linear = ops.linear(
-            Affine(_narrowest(weight), None if bias is None else bias.detach())
-        )
+        linear = ops.linear(Affine(_narrowest(weight), None if bias is None else bias.detach()))
+        self._linear, self._embed = on_tensors(ops, linear), on_tensors(ops, linear.embed)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.detach().reshape(-1, self.in_features).contiguous()
@@ -25,7 +24,7 @@ class Packed(nn.Module):
     @cached_property
     def weight(self) -> Tensor:
         """Unpacked only for the few models that reach in for it."""
-        return self._linear.embed(torch.arange(self.out_features, dtype=torch.int32))
+        return self._embed(torch.arange(self.out_features, dtype=torch.int32))
 
 
 def pack_linears(model: nn.Module, ops: Ops) -> int:

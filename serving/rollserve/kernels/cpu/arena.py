@@ -1,7 +1,6 @@
-"""Memory for packed weights, on huge pages where the system offers them.
+"""Memory for packed weights and the KV cache, on huge pages where the system offers them.
 
-Decoding streams every weight once a token, which on small pages is a TLB miss every 4 KiB. A small
-model's matrices are smaller than a huge page, so they share slabs.
+Decoding streams all of both once a token, which on small pages is a TLB miss every 4 KiB.
 """
 
 import contextlib
@@ -14,8 +13,19 @@ _SLAB_BYTES = 64 << 20
 _ALIGNMENT = 64
 
 
+def huge_pages(size: int) -> Tensor:
+    """Zero bytes. The system commits a page on first use, so a cache costs only what it holds."""
+    memory = mmap.mmap(-1, size or 1, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # not Linux, or turned off
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)[:size]
+
+
 class Arena:
-    """A slab goes back to the system when the last tensor in it does."""
+    """A small model's matrices are smaller than a huge page, so they share slabs.
+
+    A slab goes back to the system when the last tensor in it does.
+    """
 
     def __init__(self) -> None:
         self._unused = torch.empty(0, dtype=torch.uint8)
@@ -23,9 +33,6 @@ class Arena:
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize
         if size > len(self._unused):
-            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(AttributeError, OSError):  # not Linux, or turned off
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._unused = torch.frombuffer(slab, dtype=torch.uint8)
+            self._unused = huge_pages(max(size, _SLAB_BYTES))
         taken, self._unused = self._unused[:size], self._unused[size + -size % _ALIGNMENT :]
         return taken.view(dtype).view(shape)

@@ -1,14 +1,17 @@
-// The Python face of the kernels. Every size and index is checked here, so that a caller's mistake
-// is a ValueError and never a stray write.
+// The Python face of the kernels. Every size and index is checked here, before its kernel is
+// queued, so that a caller's mistake is a ValueError and never a stray write.
+//
+// An op is a few numbers and counted references to arrays. A queued kernel keeps a copy of its op.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 
 #include <optional>
+#include <utility>
 
 #include "kernels.h"
 #include "pool.h"
-#include "simd.h"
+#include "stream.h"
 
 namespace nb = nanobind;
 
@@ -23,6 +26,7 @@ template <int Dims>
 using MaybeFloats = std::optional<Floats<Dims>>;
 using Indices = Array<int32_t, 1>;
 using Bytes = Array<uint8_t, 3>;
+using NumPy = nb::ndarray<nb::numpy, float>;
 
 #define REQUIRE(condition) \
   if (!(condition)) throw nb::value_error("kernel arguments must satisfy " #condition)
@@ -37,93 +41,190 @@ const float* data_or_null(const std::optional<A>& array) {
   return array ? array->data() : nullptr;
 }
 
-bool all_below(const int32_t* indices, int64_t count, int64_t limit) {
-  for (int64_t i = 0; i < count; ++i) {
-    if (indices[i] < 0 || indices[i] >= limit) return false;
+// The length of the shortest array that all these are indices of.
+template <class A>
+int64_t reach(const A& indices) {
+  if (indices.size() == 0) return 0;
+  const auto [least, most] = std::minmax_element(indices.data(), indices.data() + indices.size());
+  REQUIRE(*least >= 0);
+  return *most + int64_t{1};
+}
+
+const float* hold_residual(Stream& stream, const Rows* residual, const Rows& out) {
+  REQUIRE(!residual || (residual->count == out.count && residual->width == out.width));
+  return residual ? stream.hold(*residual) : nullptr;
+}
+
+struct Linear {
+  Bytes weight;
+  int format;
+  int64_t width, depth;
+  MaybeFloats<2> bias;
+  int activation;
+  bool gated;
+
+  Panels panels() const {
+    const Format kind = Format(format);
+    const int64_t count = dim(weight, 0), steps = dim(weight, 1), step_bytes = dim(weight, 2);
+    const int64_t steps_per_group = 1 + kGroupSize / (kind == Format::kInt8 ? 2 : 4);
+    REQUIRE(steps == (is_integer(kind) ? ceil_div(depth, kGroupSize) * steps_per_group : depth));
+    REQUIRE(step_bytes == 2 * kLanes * (kind == Format::kFp32 ? 4 : 2));
+    REQUIRE(count == ceil_div(width, gated ? kLanes : 2 * kLanes));
+    REQUIRE(!bias || int64_t(bias->size()) == count * 2 * kLanes);
+    return {weight.data(), kind, count, depth, step_bytes, steps * step_bytes};
   }
-  return true;
+
+  Rows call(Stream& stream, const Rows& x, const Rows* residual) const {
+    REQUIRE(x.width == depth);
+    const Rows out = stream.output(x.count, width);
+    const LinearArgs args{stream.hold(x),
+                          panels(),
+                          data_or_null(bias),
+                          Activation(activation),
+                          gated,
+                          hold_residual(stream, residual, out),
+                          out.data(),
+                          x.count,
+                          width};
+    stream.add([args, op = *this] { linear(args); });
+    return out;
+  }
+
+  Rows lookup(Stream& stream, Indices ids) const {
+    REQUIRE(!gated && reach(ids) <= width);
+    const Rows out = stream.output(ids.size(), depth);
+    stream.add([ids, weight = panels(), to = out.data(), op = *this] {
+      embed(weight, ids.data(), ids.size(), to);
+    });
+    return out;
+  }
+};
+
+struct Norm {
+  Floats<1> weight;
+  MaybeFloats<1> bias;
+  float eps;
+  bool centre;
+
+  NormWeights weights() const {
+    REQUIRE(weight.size() > 0 && (!bias || bias->size() == weight.size()));
+    return {weight.data(), data_or_null(bias), eps, centre, dim(weight, 0)};
+  }
+
+  Rows call(Stream& stream, const Rows& x, const Rows* residual) const {
+    REQUIRE(x.width == dim(weight, 0));
+    const Rows out = stream.output(x.count, x.width);
+    const NormArgs args{stream.hold(x), weights(), hold_residual(stream, residual, out), out.data(),
+                        x.count};
+    stream.add([args, op = *this] { norm(args); });
+    return out;
+  }
+};
+
+// Checked once, for all the layers.
+struct Batch {
+  Indices positions, slot_mapping, cu_seqlens_q;
+  Array<int32_t, 2> block_tables;
+  int64_t context = reach(positions);
+  int64_t blocks = std::max(reach(block_tables), ceil_div(reach(slot_mapping), kBlockSize));
+  int64_t tokens = reach(cu_seqlens_q) - 1;
+};
+
+struct Attention {
+  Floats<3> pages;
+  int64_t heads, head_dim;
+  float clip;
+  std::optional<Norm> query_norm, key_norm;
+  MaybeFloats<3> cos_sin;
+  bool interleaved;
+  MaybeFloats<1> alibi_slopes;
+  bool alibi_in_bf16;
+  float scale, softcap;
+  int32_t window;
+
+  Cache cache() const {
+    const Cache cache{pages.data(), dim(pages, 1), head_dim, ceil_div(head_dim, kLanes) * kLanes};
+    REQUIRE(head_dim > 0 && heads > 0 && cache.kv_heads > 0 && heads % cache.kv_heads == 0);
+    REQUIRE(dim(pages, 2) == cache.page_size());
+    return cache;
+  }
+
+  NormWeights head_norm(const std::optional<Norm>& norm, int64_t count) const {
+    const NormWeights weights = norm ? norm->weights() : NormWeights{};
+    REQUIRE(!norm || count * head_dim % weights.width == 0);
+    return weights;
+  }
+
+  Rows call(Stream& stream, const Rows& qkv, const Batch& batch) const {
+    const Cache cache = this->cache();
+    const int64_t tokens = qkv.count, pairs = cos_sin ? dim(*cos_sin, 2) : 0;
+    const int64_t sequences = dim(batch.block_tables, 0), max_blocks = dim(batch.block_tables, 1);
+    REQUIRE(qkv.width == (heads + 2 * cache.kv_heads) * head_dim && window >= 0);
+    REQUIRE(dim(batch.positions, 0) == tokens && dim(batch.slot_mapping, 0) == tokens);
+    REQUIRE(batch.tokens == tokens && dim(batch.cu_seqlens_q, 0) == sequences + 1);
+    REQUIRE(batch.blocks <= dim(pages, 0) && batch.context <= max_blocks * kBlockSize);
+    REQUIRE(!cos_sin || (dim(*cos_sin, 1) == 2 && 2 * pairs <= head_dim));
+    REQUIRE(!cos_sin || batch.context <= dim(*cos_sin, 0));
+    REQUIRE(!alibi_slopes || dim(*alibi_slopes, 0) == heads);
+    const Rows out = stream.output(tokens, heads * head_dim);
+    const WriteArgs write{stream.hold(qkv),
+                          cache,
+                          batch.positions.data(),
+                          batch.slot_mapping.data(),
+                          clip,
+                          head_norm(query_norm, heads),
+                          head_norm(key_norm, cache.kv_heads),
+                          data_or_null(cos_sin),
+                          pairs,
+                          interleaved,
+                          tokens,
+                          heads};
+    const AttentionArgs read{qkv.data(),
+                             cache,
+                             batch.positions.data(),
+                             batch.cu_seqlens_q.data(),
+                             batch.block_tables.data(),
+                             data_or_null(alibi_slopes),
+                             alibi_in_bf16,
+                             scale,
+                             softcap,
+                             window,
+                             out.data(),
+                             sequences,
+                             max_blocks,
+                             heads};
+    stream.add([write, read, batch, op = *this] {
+      rotate_and_cache(write);
+      attention(read);
+    });
+    return out;
+  }
+};
+
+Rows select(Stream& stream, const Rows& x, Indices rows) {
+  REQUIRE(reach(rows) <= x.count);
+  const Rows out = stream.output(rows.size(), x.width);
+  stream.add([rows, width = x.width, from = stream.hold(x), to = out.data()] {
+    for (size_t i = 0; i < rows.size(); ++i)
+      std::copy_n(from + rows(i) * width, width, to + i * width);
+  });
+  return out;
 }
 
-Panels as_panels(const Bytes& weight, Format format, int64_t depth) {
-  const int64_t steps = dim(weight, 1), step_bytes = dim(weight, 2);
-  const int64_t steps_per_group = 1 + kGroupSize / (format == Format::kInt8 ? 2 : 4);
-  REQUIRE(steps == (is_integer(format) ? ceil_div(depth, kGroupSize) * steps_per_group : depth));
-  REQUIRE(step_bytes == 2 * kLanes * (format == Format::kFp32 ? 4 : 2));
-  return {weight.data(), format, dim(weight, 0), depth, step_bytes, steps * step_bytes};
+Rows copy_of(Floats<2> array) {
+  const Rows rows{dim(array, 0), dim(array, 1)};
+  std::copy_n(array.data(), array.size(), rows.data());
+  return rows;
 }
 
-Cache as_cache(const Floats<4>& keys, const Floats<4>& values) {
-  REQUIRE(dim(keys, 0) == dim(values, 0) && dim(keys, 1) == dim(values, 1) && dim(keys, 1) > 0);
-  REQUIRE(dim(keys, 3) == kBlockSize && dim(values, 2) == kBlockSize && dim(keys, 2) > 0);
-  REQUIRE(dim(values, 3) == ceil_div(dim(keys, 2), kLanes) * kLanes);
-  return {keys.data(), values.data(), dim(keys, 1), dim(keys, 2), dim(values, 3)};
-}
-
-int64_t count_query_heads(const Floats<2>& qkv, const Cache& cache) {
-  const int64_t heads = dim(qkv, 1) / cache.head_dim - 2 * cache.kv_heads;
-  REQUIRE(dim(qkv, 1) % cache.head_dim == 0 && heads > 0 && heads % cache.kv_heads == 0);
-  return heads;
-}
-
-void py_linear(Floats<2> x, Bytes weight, int format, int64_t depth, MaybeFloats<2> bias,
-               int activation, bool gated, MaybeFloats<2> residual, Floats<2> out) {
-  const Panels panels = as_panels(weight, Format(format), depth);
-  REQUIRE(dim(x, 0) == dim(out, 0) && dim(x, 1) == panels.depth);
-  REQUIRE(ceil_div(dim(out, 1), gated ? kLanes : 2 * kLanes) == panels.count);
-  REQUIRE(!bias || int64_t(bias->size()) == panels.count * 2 * kLanes);
-  REQUIRE(!residual || (dim(*residual, 0) == dim(out, 0) && dim(*residual, 1) == dim(out, 1)));
-  nb::gil_scoped_release unlocked;
-  linear({x.data(), panels, data_or_null(bias), Activation(activation), gated,
-          data_or_null(residual), out.data(), dim(out, 0), dim(out, 1)});
-}
-
-void py_embed(Indices ids, Bytes weight, int format, int64_t vocab_size, Floats<2> out) {
-  const Panels panels = as_panels(weight, Format(format), dim(out, 1));
-  REQUIRE(dim(out, 0) == dim(ids, 0));
-  REQUIRE(vocab_size <= panels.count * 2 * kLanes);
-  REQUIRE(all_below(ids.data(), ids.size(), vocab_size));
-  nb::gil_scoped_release unlocked;
-  embed(panels, ids.data(), ids.size(), out.data());
-}
-
-void py_norm(Floats<2> x, Floats<1> weight, MaybeFloats<1> bias, float eps, bool centre,
-             Floats<2> out) {
-  REQUIRE(dim(x, 0) == dim(out, 0) && dim(x, 1) == dim(out, 1) && dim(x, 1) == dim(weight, 0));
-  REQUIRE(!bias || bias->size() == weight.size());
-  nb::gil_scoped_release unlocked;
-  norm(
-      {x.data(), weight.data(), data_or_null(bias), eps, centre, out.data(), dim(x, 0), dim(x, 1)});
-}
-
-void py_rotate_and_cache(Floats<2> qkv, Floats<4> keys, Floats<4> values, Indices positions,
-                         Indices slot_mapping, MaybeFloats<3> cos_sin, bool interleaved) {
-  const Cache cache = as_cache(keys, values);
-  const int64_t tokens = dim(qkv, 0), heads = count_query_heads(qkv, cache);
-  REQUIRE(dim(positions, 0) == tokens && dim(slot_mapping, 0) == tokens);
-  REQUIRE(all_below(slot_mapping.data(), tokens, dim(keys, 0) * kBlockSize));
-  REQUIRE(!cos_sin || (dim(*cos_sin, 1) == 2 && 2 * dim(*cos_sin, 2) <= cache.head_dim));
-  REQUIRE(!cos_sin || all_below(positions.data(), tokens, dim(*cos_sin, 0)));
-  nb::gil_scoped_release unlocked;
-  rotate_and_cache({qkv.data(), cache, positions.data(), slot_mapping.data(), data_or_null(cos_sin),
-                    cos_sin ? dim(*cos_sin, 2) : 0, interleaved, tokens, heads});
-}
-
-void py_attention(Floats<2> qkv, Floats<4> keys, Floats<4> values, Indices positions,
-                  Indices cu_seqlens_q, Array<int32_t, 2> block_tables, MaybeFloats<1> alibi_slopes,
-                  bool alibi_in_bf16, float scale, float softcap, int32_t window, Floats<2> out) {
-  const Cache cache = as_cache(keys, values);
-  const int64_t tokens = dim(qkv, 0), heads = count_query_heads(qkv, cache);
-  const int64_t sequences = dim(block_tables, 0), max_blocks = dim(block_tables, 1);
-  REQUIRE(dim(out, 0) == tokens && dim(out, 1) == heads * cache.head_dim && window >= 0);
-  REQUIRE(dim(positions, 0) == tokens && dim(cu_seqlens_q, 0) == sequences + 1);
-  REQUIRE(all_below(positions.data(), tokens, max_blocks * kBlockSize));
-  REQUIRE(all_below(cu_seqlens_q.data(), sequences + 1, tokens + 1));
-  REQUIRE(all_below(block_tables.data(), block_tables.size(), dim(keys, 0)));
-  REQUIRE(!alibi_slopes || dim(*alibi_slopes, 0) == heads);
-  nb::gil_scoped_release unlocked;
-  attention({qkv.data(), cache, positions.data(), cu_seqlens_q.data(), block_tables.data(),
-             data_or_null(alibi_slopes), alibi_in_bf16, scale, softcap, window, out.data(),
-             sequences, max_blocks, heads});
+// Runs all that is queued, and gives a view of the rows.
+NumPy result(Stream& stream, const Rows& rows) {
+  const Stream queued = std::exchange(stream, {});
+  {
+    nb::gil_scoped_release unlocked;
+    queued.run();
+  }
+  return NumPy(rows.data(), {size_t(rows.count), size_t(rows.width)}, nb::find(rows));
 }
 
 // The modules that this CPU and its operating system can run, fastest first.
@@ -148,16 +249,32 @@ nb::list instruction_sets() {
 
 EXPANDED_MODULE(MODULE_NAME, m) {
   using namespace rollserve;
-  // Without noconvert, nanobind would copy a strided array and the results would go to the copy.
+  using std::optional;
   const auto in = nb::arg();
   const auto maybe = nb::arg().none();
+  // Without noconvert, nanobind would copy a strided array and the writes would go to the copy.
   const auto out = nb::arg().noconvert();
+  nb::set_leak_warnings(false);  // the engine's thread holds its model until the process ends
   m.attr("LANES") = kLanes;
   m.def("instruction_sets", instruction_sets);
   m.def("set_threads", set_threads);
-  m.def("linear", py_linear, in, in, in, in, maybe, in, in, maybe, out);
-  m.def("embed", py_embed, in, in, in, in, out);
-  m.def("norm", py_norm, in, in, maybe, in, in, out);
-  m.def("rotate_and_cache", py_rotate_and_cache, out, out, out, in, in, maybe, in);
-  m.def("attention", py_attention, in, in, in, in, in, in, maybe, in, in, in, in, out);
+  nb::class_<Rows>(m, "Rows").def_static("copy_of", copy_of);
+  nb::class_<Stream>(m, "Stream")
+      .def(nb::init<>())
+      .def("select", ::rollserve::select)
+      .def("result", result);
+  nb::class_<Batch>(m, "Batch").def(nb::init<Indices, Indices, Indices, Array<int32_t, 2>>());
+  nb::class_<Linear>(m, "Linear")
+      .def(nb::init<Bytes, int, int64_t, int64_t, MaybeFloats<2>, int, bool>(), in, in, in, in,
+           maybe, in, in)
+      .def("call", &Linear::call, in, in, maybe)
+      .def("lookup", &Linear::lookup);
+  nb::class_<Norm>(m, "Norm")
+      .def(nb::init<Floats<1>, MaybeFloats<1>, float, bool>(), in, maybe, in, in)
+      .def("call", &Norm::call, in, in, maybe);
+  nb::class_<Attention>(m, "Attention")
+      .def(nb::init<Floats<3>, int64_t, int64_t, float, optional<Norm>, optional<Norm>,
+                    MaybeFloats<3>, bool, MaybeFloats<1>, bool, float, float, int32_t>(),
+           out, in, in, in, maybe, maybe, maybe, in, maybe, in, in, in, in)
+      .def("call", &Attention::call);
 }

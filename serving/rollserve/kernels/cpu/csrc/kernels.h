@@ -41,34 +41,51 @@ void linear(const LinearArgs& args);
 // out[i] = the weights of output ids[i], so that a tied embedding needs no second copy.
 void embed(const Panels& weight, const int32_t* ids, int64_t count, float* out);
 
-struct NormArgs {
-  const float* x;  // [rows, width]
+struct NormWeights {
   const float* weight;
   const float* bias;  // or null
   float eps;
   bool centre;  // LayerNorm subtracts the mean; RMSNorm does not
+  int64_t width;
+};
+
+struct NormArgs {
+  const float* x;  // [rows, width]
+  NormWeights weights;
+  const float* residual;  // or null
   float* out;
-  int64_t rows, width;
+  int64_t rows;
 };
 
 void norm(const NormArgs& args);
+void norm_row(const NormWeights& weights, const float* x, const float* residual, float* out);
 
 constexpr int kBlockSize = 16;
 
-// One layer's keys and values. Keys lie transposed, so that a lane scores one token.
+// One layer's cache, [blocks, kv_heads, page]. A page is the keys, [head_dim, kBlockSize], which
+// lie transposed so that a lane scores one token, and then the values, [kBlockSize, value_dim].
 struct Cache {
-  float* keys;    // [blocks, kv_heads, head_dim, kBlockSize]
-  float* values;  // [blocks, kv_heads, kBlockSize, value_dim]
+  float* pages;
   int64_t kv_heads, head_dim;
   int64_t value_dim;  // head_dim, rounded up to whole vectors
+
+  int64_t page_size() const { return (head_dim + value_dim) * kBlockSize; }
+  float* keys(int64_t block, int64_t head) const {
+    return pages + (block * kv_heads + head) * page_size();
+  }
+  float* values(int64_t block, int64_t head) const {
+    return keys(block, head) + head_dim * kBlockSize;
+  }
 };
 
 struct WriteArgs {
-  float* qkv;  // [tokens, heads + 2 * kv_heads, head_dim]; queries and keys are rotated in place
+  float* qkv;  // [tokens, heads + 2 * kv_heads, head_dim], changed in place
   Cache cache;
   const int32_t* positions;
   const int32_t* slot_mapping;
-  const float* cos_sin;  // [positions, 2, pairs], or null
+  float clip;                        // or 0
+  NormWeights query_norm, key_norm;  // over each head or all of them; or with no weight
+  const float* cos_sin;              // [positions, 2, pairs], or null
   int64_t pairs;
   bool interleaved;  // a pair is (2i, 2i + 1), not (i, i + pairs)
   int64_t tokens, heads;

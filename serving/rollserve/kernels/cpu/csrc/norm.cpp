@@ -20,18 +20,23 @@ float mean_of(const float* x, int64_t width, F f) {
 
 }  // namespace
 
+void norm_row(const NormWeights& w, const float* x, const float* residual, float* out) {
+  const float mean = w.centre ? mean_of(x, w.width, [](Vec v) { return v; }) : 0;
+  const float variance = mean_of(x, w.width, [&](Vec v) { return (v - mean) * (v - mean); });
+  const float scale = 1 / std::sqrt(variance + w.eps);
+  for (int64_t i = 0; i < w.width; i += kLanes) {
+    const int64_t left = w.width - i;
+    Vec y = (load_first(x + i, left) - mean) * scale * load_first(w.weight + i, left);
+    if (w.bias) y += load_first(w.bias + i, left);
+    if (residual) y += load_first(residual + i, left);
+    store_first(out + i, y, left);
+  }
+}
+
 void norm(const NormArgs& a) {
-  parallel_rows(a.rows, a.width, [&](int64_t row) {
-    const float* x = a.x + row * a.width;
-    const float mean = a.centre ? mean_of(x, a.width, [](Vec v) { return v; }) : 0;
-    const float variance = mean_of(x, a.width, [&](Vec v) { return (v - mean) * (v - mean); });
-    const float scale = 1 / std::sqrt(variance + a.eps);
-    for (int64_t i = 0; i < a.width; i += kLanes) {
-      const int64_t left = a.width - i;
-      Vec y = (load_first(x + i, left) - mean) * scale * load_first(a.weight + i, left);
-      if (a.bias) y += load_first(a.bias + i, left);
-      store_first(a.out + row * a.width + i, y, left);
-    }
+  parallel_rows(a.rows, a.weights.width, [&](int64_t row) {
+    const int64_t at = row * a.weights.width;
+    norm_row(a.weights, a.x + at, a.residual ? a.residual + at : nullptr, a.out + at);
   });
 }
 

@@ -16,7 +16,6 @@ constexpr int kCacheLine = 64;
 // Tuned on an AMD EPYC (Zen 4, 1 MiB of L2 a core).
 constexpr int64_t kRowsPerBlock = 96;     // their activations stay in L2 while the weights pass
 constexpr int64_t kPrefetchBytes = 2048;  // how far a lone tile reads ahead
-constexpr int64_t kJobsPerThread = 4;
 
 inline const char* panel_start(const Panels& weight, int64_t panel) {
   return static_cast<const char*>(weight.data) + panel * weight.panel_bytes;
@@ -50,39 +49,29 @@ struct Prefetch {
   int64_t ahead, pace;
 };
 
-// Rows [row, row + rows) by panels [first, last), in tiles of up to MaxRows by MaxPanels.
+// Calls multiply(rows, panels, first row, first panel, prefetch) for tiles that cover the output.
+// A job is one block of rows by one tile's width of panels.
 template <int MaxRows, int MaxPanels, class Multiply>
-void multiply_block(const Panels& weight, int64_t row, int64_t rows, int64_t first, int64_t last,
-                    const Multiply& multiply) {
-  const int64_t tiles = ceil_div(rows, MaxRows), bytes = weight.panel_bytes;
-  for (int64_t panel = first; panel < last; panel += MaxPanels) {
+void multiply_all(const LinearArgs& a, const Multiply& multiply) {
+  const Panels& weight = a.weight;
+  const int64_t blocks = ceil_div(a.rows, kRowsPerBlock), bytes = weight.panel_bytes;
+  const int64_t columns = ceil_div(weight.count, MaxPanels);
+  parallel_for(blocks * columns, [&](int64_t job) {
+    const int64_t block = job / columns, panel = job % columns * MaxPanels;
+    const int64_t row = a.rows * block / blocks, rows = a.rows * (block + 1) / blocks - row;
+    const int64_t tiles = ceil_div(rows, MaxRows);
     for (int64_t t = 0; t < tiles; ++t) {
       // Only the first tile waits for memory, so each fetches its share of the next panels.
-      const Prefetch prefetch = tiles == 1 ? Prefetch{kPrefetchBytes, weight.step_bytes}
-                                           : Prefetch{MaxPanels * bytes + t * bytes / tiles,
-                                                      ceil_div(weight.step_bytes, tiles)};
+      const Prefetch ahead = tiles == 1 ? Prefetch{kPrefetchBytes, weight.step_bytes}
+                                        : Prefetch{MaxPanels * bytes + t * bytes / tiles,
+                                                   ceil_div(weight.step_bytes, tiles)};
       const int64_t begin = rows * t / tiles, end = rows * (t + 1) / tiles;
       with_constant<MaxRows>(end - begin, [&](auto tile_rows) {
-        with_constant<MaxPanels>(last - panel, [&](auto tile_panels) {
-          multiply(tile_rows, tile_panels, row + begin, panel, prefetch);
+        with_constant<MaxPanels>(weight.count - panel, [&](auto tile_panels) {
+          multiply(tile_rows, tile_panels, row + begin, panel, ahead);
         });
       });
     }
-  }
-}
-
-// Calls multiply(rows, panels, first row, first panel, prefetch) for tiles that cover the output.
-template <int MaxRows, int MaxPanels, class Multiply>
-void multiply_all(const LinearArgs& a, const Multiply& multiply) {
-  const int64_t blocks = ceil_div(a.rows, kRowsPerBlock);
-  const int64_t groups = ceil_div(a.weight.count, MaxPanels);
-  const int64_t slices = std::min(groups, kJobsPerThread * num_threads());
-  parallel_for(blocks * slices, [&](int64_t job) {
-    const int64_t block = job / slices, slice = job % slices;
-    const int64_t begin = a.rows * block / blocks, end = a.rows * (block + 1) / blocks;
-    multiply_block<MaxRows, MaxPanels>(
-        a.weight, begin, end - begin, groups * slice / slices * MaxPanels,
-        std::min(groups * (slice + 1) / slices * MaxPanels, a.weight.count), multiply);
   });
 }
 

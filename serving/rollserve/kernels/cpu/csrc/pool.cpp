@@ -12,10 +12,15 @@ namespace {
 
 // Longer than the Python between two steps, so that no step begins by waking threads.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
+constexpr int kBusyLooks = 4096;
 
-// Yielding, rather than pausing, lets the HTTP front have a core that we are only waiting on.
+// Most waits are over within microseconds. After that, yielding lets the HTTP front have a core
+// that we are only waiting on.
 template <class Condition>
 bool spin_until(Condition holds) {
+  for (int i = 0; i < kBusyLooks; ++i) {
+    if (holds()) return true;
+  }
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   while (!holds()) {
     if (std::chrono::steady_clock::now() > deadline) return false;
@@ -23,6 +28,32 @@ bool spin_until(Condition holds) {
   }
   return true;
 }
+
+// A thread's run of jobs. Neighbouring jobs read neighbouring memory, so the owner works from the
+// front, where its prefetches lead, and threads that have finished theirs help from the back.
+class alignas(64) Share {
+ public:
+  void assign(int32_t begin, int32_t end) { jobs_ = {begin, end}; }
+
+  bool any() const {
+    const Range jobs = jobs_;
+    return jobs.begin < jobs.end;
+  }
+
+  int32_t claim(bool front) {  // or -1
+    for (Range jobs = jobs_; jobs.begin < jobs.end;) {
+      const Range rest{jobs.begin + front, jobs.end - !front};
+      if (jobs_.compare_exchange_weak(jobs, rest)) return front ? jobs.begin : rest.end;
+    }
+    return -1;
+  }
+
+ private:
+  struct alignas(8) Range {
+    int32_t begin, end;
+  };
+  std::atomic<Range> jobs_{{0, 0}};
+};
 
 using GompParallel = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
 
@@ -39,7 +70,8 @@ class Pool {
     stopping_ = false;
     size_ = size;
     openmp_ = openmp;
-    for (int i = 1; i < size && !openmp; ++i) helpers_.emplace_back([this] { help(); });
+    shares_ = std::vector<Share>(size);
+    for (int i = 1; i < size && !openmp; ++i) helpers_.emplace_back([this, i] { help(i); });
   }
 
   // Waits for the jobs, never for the helpers: one that the system has set aside delays nobody.
@@ -47,29 +79,36 @@ class Pool {
     std::lock_guard<std::mutex> only_caller(caller_);
     call_ = call;
     context_ = context;
-    count_ = count;
     unfinished_ = count;
-    unclaimed_ = count;
-    if (openmp_)
-      return openmp_([](void* self) { static_cast<Pool*>(self)->drain(); }, this, size_, 0);
+    const int64_t size = size_;
+    const auto start = [&](int i) { return (count * i + size - 1) / size; };
+    for (int i = 0; i < size; ++i) shares_[i].assign(start(i), start(i + 1));
+    if (openmp_) {
+      arrivals_ = 0;
+      const auto work = [](void* self) {
+        Pool& pool = *static_cast<Pool*>(self);
+        pool.drain(pool.arrivals_++);
+      };
+      return openmp_(work, this, size, 0);
+    }
     if (sleepers_ > 0) wake();
-    drain();
-    while (unfinished_ > 0) std::this_thread::yield();
+    drain(0);
+    while (!spin_until([this] { return unfinished_ == 0; })) continue;
   }
 
  private:
   // The task is read only after a claim, because an unfinished job is what keeps it in place.
-  void drain() {
-    for (int64_t left = unclaimed_; left > 0;) {
-      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      call_(context_, count_ - left);
-      --unfinished_;
-      left = unclaimed_;
+  void drain(int home) {
+    int64_t done = 0;
+    for (size_t i = 0; i < shares_.size(); ++i) {
+      Share& share = shares_[(home + i) % shares_.size()];
+      for (int32_t job; (job = share.claim(i == 0)) >= 0; ++done) call_(context_, job);
     }
+    if (done) unfinished_ -= done;
   }
 
-  void help() {
-    const auto wanted = [this] { return unclaimed_ > 0 || stopping_; };
+  void help(int home) {
+    const auto wanted = [&] { return shares_[home].any() || stopping_; };
     while (!stopping_) {
       if (!spin_until(wanted)) {
         std::unique_lock<std::mutex> lock(sleep_);
@@ -77,7 +116,7 @@ class Pool {
         if (!wanted()) alarm_.wait(lock);
         --sleepers_;
       }
-      drain();
+      drain(home);
     }
   }
 
@@ -86,14 +125,14 @@ class Pool {
     alarm_.notify_all();
   }
 
-  alignas(64) std::atomic<int64_t> unclaimed_{0};
+  alignas(64) std::atomic<int64_t> unfinished_{0};
   void (*call_)(const void*, int64_t) = nullptr;
   const void* context_ = nullptr;
-  int64_t count_ = 0;
-  alignas(64) std::atomic<int64_t> unfinished_{0};
+  std::atomic<int> arrivals_{0};
   alignas(64) std::atomic<int> sleepers_{0}, size_{1};
   std::atomic<bool> stopping_{false};
-  std::mutex caller_, sleep_;
+  std::vector<Share> shares_{1};
+  alignas(64) std::mutex caller_, sleep_;
   std::condition_variable alarm_;
   std::vector<std::thread> helpers_;
   GompParallel openmp_ = nullptr;

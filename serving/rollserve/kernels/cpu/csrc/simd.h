@@ -58,6 +58,10 @@ ALWAYS_INLINE void store_first(float* to, Vec v, int64_t count) {
 
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 
+ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b, if either is NaN
+
+ALWAYS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 ALWAYS_INLINE Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(numbers);

@@ -1,0 +1,62 @@
+// A queue of kernels, run in order when a result is wanted.
+//
+// Python between two kernels runs on caches that the weights have just flushed, with the other
+// threads idle, and may first have to wait for the GIL. So Python queues a whole step at once.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "simd.h"
+
+namespace rollserve {
+
+struct Buffer {
+  explicit Buffer(int64_t size) : size(size), vectors(new Vec[ceil_div(size, kLanes)]) {}
+  const int64_t size;
+  const std::unique_ptr<Vec[]> vectors;
+};
+
+// Activations, [count, width], which the stream may have yet to compute.
+struct Rows {
+  int64_t count, width;
+  std::shared_ptr<Buffer> buffer = std::make_shared<Buffer>(count * width);
+
+  float* data() const { return reinterpret_cast<float*>(buffer->vectors.get()); }
+};
+
+class Stream {
+ public:
+  // Keeps the rows in place for the kernels that are queued next.
+  float* hold(const Rows& rows) {
+    if (std::find(held_.begin(), held_.end(), rows.buffer) == held_.end()) {
+      held_.push_back(rows.buffer);
+    }
+    return rows.data();
+  }
+
+  // A buffer that only we hold can be named by no later kernel, so layers take turns with a few.
+  Rows output(int64_t count, int64_t width) {
+    for (const auto& buffer : held_) {
+      if (buffer.use_count() == 1 && buffer->size == count * width) return {count, width, buffer};
+    }
+    const Rows rows{count, width};
+    hold(rows);
+    return rows;
+  }
+
+  void add(std::function<void()> kernel) { kernels_.push_back(std::move(kernel)); }
+
+  void run() const {
+    for (const auto& kernel : kernels_) kernel();
+  }
+
+ private:
+  std::vector<std::shared_ptr<Buffer>> held_;
+  std::vector<std::function<void()>> kernels_;
+};
+
+}  // namespace rollserve
