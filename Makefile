@@ -58,6 +58,7 @@ format: $(INSTALLED) ## Format the Python and the C++
 
 bench: $(INSTALLED) ## Install the peers, measure everything, and update docs/performance.md
 	$(BIN)/python -m benchmarks.speed --write
+	$(BIN)/python -m benchmarks.speed --write --repeats 1 HuggingFaceTB/SmolLM2-360M-Instruct
 	$(BIN)/python -m benchmarks.quality --write
 	$(BIN)/python -m benchmarks.scaling --write
 

@@ -1,10 +1,13 @@
 """rollserve against itself: with and without drafts, and as batch, context and queue grow."""
 
 import argparse
+import json
 import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 
@@ -13,6 +16,7 @@ from benchmarks.publish import publish, table
 from benchmarks.servers import Model, Running
 from rollserve.bench.client import measure
 from rollserve.bench.workloads import WORKLOADS, Workload
+from rollserve.config.settings import Settings
 
 NOTICE = (
     "The library on Mill Street will close on Friday at noon so that the roof can be mended. Books "
@@ -72,6 +76,11 @@ def batches(model: Model) -> str:
 
 def growth(model: Model) -> Iterator[list[str]]:
     """Each in a fresh server, with no prefix cache to keep what finished requests held."""
+    config = json.loads((model.folder / "config.json").read_text())
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    token_bytes = 2 * 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim
+    weights = sum(file.stat().st_size for file in model.folder.glob("*.safetensors"))
+    runtime = bare_runtime()
     context, queue = WORKLOADS["prefill"], Workload("queue", 32, 32, (8, 8), (8, 8))
     for name, workload in {
         "Nothing": Workload("idle", 1, 1, (1, 1), (1, 1)),
@@ -81,16 +90,32 @@ def growth(model: Model) -> Iterator[list[str]]:
         "320 requests at once": replace(queue, clients=320, requests=320),
     }.items():
         with servers.rollserve(model, enable_prefix_caching=False) as server:
-            seconds = measure(server.url, workload).seconds
-            resident = sum(
-                p.memory_info().rss for p in (server.process, *server.process.children())
-            )
-            yield [
-                name,
-                f"{server.seconds_to_ready:.1f}",
-                f"{seconds:.1f}",
-                f"{resident / 2**20:.0f}",
-            ]
+            seconds, used = measure(server.url, workload).seconds, resident(server)
+        running = min(workload.clients, Settings().max_rolling_batch_size)
+        tokens = running * (workload.prompt_tokens[1] + workload.output_tokens[1])
+        needed = weights + tokens * token_bytes
+        yield [
+            name,
+            f"{server.seconds_to_ready:.1f}",
+            f"{seconds:.1f}",
+            *(f"{size / 2**20:.0f}" for size in (used, runtime, needed)),
+            f"{(used - runtime) / needed:.2f}x",
+        ]
+
+
+def resident(server: Running) -> int:
+    return sum(p.memory_info().rss for p in (server.process, *server.process.children()))
+
+
+def bare_runtime() -> int:
+    """A server whose worker imports the built-in handler and transformers' Llama, and no more."""
+    with TemporaryDirectory() as folder:
+        Path(folder, "model.py").write_text(
+            "import rollserve.model, transformers.models.llama.modeling_llama\n"
+            "def handle(inputs): pass"
+        )
+        with servers.rollserve(Model("bare", Path(folder))) as server:
+            return resident(server)
 
 
 def main() -> None:
@@ -99,7 +124,8 @@ def main() -> None:
     write, model = parser.parse_args().write, Model.fetch(servers.SMOLLM)
     publish("speculation", speculation(model), write)
     publish("batches", batches(model), write)
-    header = ["Load", "Seconds to ready", "Seconds to answer", "Resident MiB, both processes"]
+    header = ["Load", "Seconds to ready", "Seconds to answer", "Resident MiB"]
+    header += ["Bare runtime", "Weights and KV in use", "(Resident - runtime) / in use"]
     publish("growth", table(header, growth(model)), write)
 
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from operator import truediv
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,13 +64,19 @@ def describe(model: Model, figures: Figures, workloads: list[Workload], machine:
         name: [statistics.median(runs[w.name]) for w in workloads] for name, runs in figures.items()
     }
     rows = [[name, *(f"{speed:.1f}" for speed in speeds)] for name, speeds in medians.items()]
-    rows.append(
-        ["*Ceiling for 16-bit weights*", *(f"*{machine.ceiling(model, w):.0f}*" for w in workloads)]
-    )
     for ours, speeds in medians.items():
         if rivals := [medians[name] for name in medians if CONTESTANTS[name].rival_of == ours]:
-            ratios = (speed / max(theirs) for speed, *theirs in zip(speeds, *rivals, strict=True))
-            rows.append([f"**{ours} / its best peer**", *(f"**{ratio:.2f}x**" for ratio in ratios)])
+            best = [max(column) for column in zip(*rivals, strict=True)]
+            ceilings = [machine.ceiling(model, w, int8="int8" in ours) for w in workloads]
+            rows += [
+                [
+                    f"**{ours} / its best peer**",
+                    *map("**{:.2f}x**".format, map(truediv, speeds, best)),
+                ],
+                ["Its ceiling", *map("{:.0f}".format, ceilings)],
+                ["Ceiling / best peer", *map("{:.2f}x".format, map(truediv, ceilings, best))],
+                ["Share of the ceiling", *map("{:.0%}".format, map(truediv, speeds, ceilings))],
+            ]
     runs = [run for by_workload in figures.values() for run in by_workload.values()]
     spread = statistics.median((max(run) - min(run)) / statistics.median(run) for run in runs)
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -81,7 +88,8 @@ def describe(model: Model, figures: Figures, workloads: list[Workload], machine:
     return (
         f"{model.name}, on {granted_cores()} cores of an {cpu[1] if cpu else 'unnamed CPU'} "
         f"({instruction_sets()[0]}), which read {machine.bytes_per_second / 1e9:.0f} GB/s and "
-        f"multiplied at {machine.flops / 1e9:.0f} GFLOP/s.\n{rounds}\n\n"
+        f"multiplied at {machine.flops / 1e9:.0f} GFLOP/s, or {machine.integer_ops / 1e9:.0f} "
+        f"GOP/s in int8.\n{rounds}\n\n"
     ) + table(["Tokens a second", *(w.name for w in workloads)], rows)
 
 

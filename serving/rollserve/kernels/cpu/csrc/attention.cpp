@@ -16,6 +16,7 @@
 namespace rollserve {
 namespace {
 
+constexpr int kTileVecs = kRegisters / 8, kTileRows = kTileSums / kTileVecs;
 constexpr int kTileKeys = kTileVecs * kLanes;
 // Tuned on an AMD EPYC (Zen 3). A segment stays in L2 while all of a job's tiles use it.
 constexpr int kSegment = 128, kTilesPerJob = 8;

@@ -233,6 +233,7 @@ nb::list instruction_sets() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) names.append("avx512_vnni");
     names.append("avx512");
   }
   // Every CPU with these two has F16C as well.

@@ -34,19 +34,29 @@ void with_format(Format format, F f) {
 }
 
 template <class W, int Rows, int NumPanels>
-void multiply(const LinearArgs& a, int64_t row, int64_t panel, Prefetch prefetch) {
+NO_INLINE void multiply(const LinearArgs& a, int64_t row, int64_t panel, Prefetch fetch) {
   const int64_t depth = a.weight.depth, panel_bytes = a.weight.panel_bytes;
   const char* weights = panel_start(a.weight, panel);
+  const char* coming = weights + fetch.ahead;
+  const float* x = a.x + row * depth;
   Vec sums[Rows][2 * NumPanels] = {};
-  tile(sums, a.x + row * depth, depth, depth, [&](int64_t k, Vec* w) {
-    UNROLL for (int p = 0; p < NumPanels; ++p) {
-      const char* start = weights + p * panel_bytes;
-      UNROLL for (int line = 0; line < W::kStepBytes; line += kCacheLine) {
-        __builtin_prefetch(start + prefetch.ahead + k * prefetch.pace + line, 0, 2);
+  const auto advance = [&](int steps) __attribute__((always_inline)) {
+    tile(sums, x, depth, steps, [&](int64_t k, Vec* w) {
+      UNROLL for (int p = 0; p < NumPanels; ++p) {
+        W::widen(weights + p * panel_bytes + k * W::kStepBytes, w + 2 * p);
       }
-      W::widen(start + k * W::kStepBytes, w + 2 * p);
+    });
+    x += steps;
+    weights += steps * W::kStepBytes;
+  };
+  for (int64_t left = depth / 2; left > 0; --left, coming += 2 * fetch.pace) {
+    // A lone row leaves its streams to the hardware's prefetcher: on Zen 3, ours cost a quarter.
+    UNROLL for (int line = 0; Rows > 1 && line < 2 * W::kStepBytes; line += kCacheLine) {
+      prefetch(coming + line);
     }
-  });
+    advance(2);
+  }
+  advance(depth % 2);
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int p = 0; p < NumPanels; ++p) {
       epilogue(a, row + r, panel + p, sums[r][2 * p], sums[r][2 * p + 1]);
@@ -59,12 +69,9 @@ void multiply(const LinearArgs& a, int64_t row, int64_t panel, Prefetch prefetch
 void linear(const LinearArgs& a) {
   if (is_integer(a.weight.format)) return linear_int(a);
   with_format(a.weight.format, [&](auto format) {
-    const auto one_tile = [&](auto rows, auto panels, auto... where) {
+    multiply_all(a, [&](auto rows, auto panels, auto... where) {
       multiply<decltype(format), decltype(rows)::value, decltype(panels)::value>(a, where...);
-    };
-    // A single row has too few sums of its own to hide the latency of their additions.
-    if (a.rows == 1) return multiply_all<1, (kLanes == 16 ? 2 : 4)>(a, one_tile);
-    multiply_all<kTileRows, kTileVecs / 2>(a, one_tile);
+    });
   });
 }
 

@@ -13,9 +13,10 @@ namespace rollserve {
 constexpr int kPanelWidth = 2 * kLanes;
 constexpr int kCacheLine = 64;
 
-// Tuned on an AMD EPYC (Zen 4, 1 MiB of L2 a core).
+// Tuned on an AMD EPYC (Zen 3) and an Intel Xeon (Ice Lake).
+constexpr int kTileRows = kTileSums / 2;  // on one panel, so that a weight is widened seldom
+constexpr int kLonePanels = 4;            // streams enough for one row to keep the memory busy
 constexpr int64_t kRowsPerBlock = 96;     // their activations stay in L2 while the weights pass
-constexpr int64_t kPrefetchBytes = 2048;  // how far a lone tile reads ahead
 
 inline const char* panel_start(const Panels& weight, int64_t panel) {
   return static_cast<const char*>(weight.data) + panel * weight.panel_bytes;
@@ -44,32 +45,40 @@ inline void epilogue(const LinearArgs& a, int64_t row, int64_t panel, Vec first,
   put(panel * kPanelWidth + kLanes, activate(second, a.activation));
 }
 
-// Where a tile prefetches: `ahead` bytes past each panel's start, and `pace` more at every step.
+// Where a tile prefetches: `ahead` bytes past its panel's start, and `pace` more at every step.
 struct Prefetch {
   int64_t ahead, pace;
 };
 
-// Calls multiply(rows, panels, first row, first panel, prefetch) for tiles that cover the output.
-// A job is one block of rows by one tile's width of panels.
-template <int MaxRows, int MaxPanels, class Multiply>
+// `total` things in the fewest runs of up to `most`, which are as equal as can be.
+struct Split {
+  Split(int64_t total, int64_t most) : total(total), count(ceil_div(total, most)) {}
+  int64_t start(int64_t run) const { return total * run / count; }
+  int64_t size(int64_t run) const { return start(run + 1) - start(run); }
+  int64_t total, count;
+};
+
+// Calls multiply(rows, panels, first row, first panel, prefetch) for tiles that cover the output,
+// whose rows are Split(a.rows, kTileRows). A job is a block of such tiles, on the same panel.
+template <class Multiply>
 void multiply_all(const LinearArgs& a, const Multiply& multiply) {
-  const Panels& weight = a.weight;
-  const int64_t blocks = ceil_div(a.rows, kRowsPerBlock), bytes = weight.panel_bytes;
-  const int64_t columns = ceil_div(weight.count, MaxPanels);
-  parallel_for(blocks * columns, [&](int64_t job) {
-    const int64_t block = job / columns, panel = job % columns * MaxPanels;
-    const int64_t row = a.rows * block / blocks, rows = a.rows * (block + 1) / blocks - row;
-    const int64_t tiles = ceil_div(rows, MaxRows);
-    for (int64_t t = 0; t < tiles; ++t) {
-      // Only the first tile waits for memory, so each fetches its share of the next panels.
-      const Prefetch ahead = tiles == 1 ? Prefetch{kPrefetchBytes, weight.step_bytes}
-                                        : Prefetch{MaxPanels * bytes + t * bytes / tiles,
-                                                   ceil_div(weight.step_bytes, tiles)};
-      const int64_t begin = rows * t / tiles, end = rows * (t + 1) / tiles;
-      with_constant<MaxRows>(end - begin, [&](auto tile_rows) {
-        with_constant<MaxPanels>(weight.count - panel, [&](auto tile_panels) {
-          multiply(tile_rows, tile_panels, row + begin, panel, ahead);
-        });
+  constexpr std::integral_constant<int, 1> one;
+  const int64_t panels = a.weight.count, bytes = a.weight.panel_bytes, step = a.weight.step_bytes;
+  if (a.rows == 1) {
+    return parallel_for(ceil_div(panels, kLonePanels), [&](int64_t job) {
+      with_constant<kLonePanels>(panels - job * kLonePanels, [&](auto count) {
+        multiply(one, count, 0, job * kLonePanels, Prefetch{16 * kCacheLine, step});
+      });
+    });
+  }
+  const Split tiles(a.rows, kTileRows), blocks(tiles.count, kRowsPerBlock / kTileRows);
+  parallel_for(blocks.count * panels, [&](int64_t job) {
+    const int64_t first = blocks.start(job / panels), count = blocks.size(job / panels);
+    for (int64_t t = 0; t < count; ++t) {
+      // Only the first tile waits for memory, so each fetches its share of the next panel.
+      const Prefetch share{bytes + t * bytes / count, ceil_div(step, count)};
+      with_constant<kTileRows>(tiles.size(first + t), [&](auto rows) {
+        multiply(rows, one, tiles.start(first + t), job % panels, share);
       });
     }
   });

@@ -12,6 +12,7 @@
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define NO_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
@@ -60,7 +61,7 @@ ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 
 ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b, if either is NaN
 
-ALWAYS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+ALWAYS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // into L2
 
 ALWAYS_INLINE Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -79,9 +80,21 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// Keeps a value in a register at this point. Free to reorder integer sums, compilers spill them.
+template <class T>
+ALWAYS_INLINE void pin(T& value) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(value));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#endif
+}
+
 // sum[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1]
 ALWAYS_INLINE Ints dot_pairs(Shorts a, Shorts b, Ints sum) {
-#if defined(__AVX512F__)
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif defined(__AVX512F__)
   return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif defined(__AVX2__)
   return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
@@ -142,9 +155,8 @@ ALWAYS_INLINE void tile(Vec (&sums)[Rows][Vecs], const float* a, int64_t a_strid
   }
 }
 
-// The largest tile whose sums and operands all stay in registers.
-constexpr int kTileRows = kRegisters == 32 ? 6 : 5;
-constexpr int kTileVecs = kRegisters == 32 ? 4 : 2;
+// The most sums that a tile can have, if they and its operands are all to stay in registers.
+constexpr int kTileSums = kRegisters == 32 ? 24 : 10;
 
 // Calls f with n, which is in [1, Max], as a compile-time constant.
 template <int Max, class F>
