@@ -2,6 +2,20 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8080
 
+# The image. DEVICE is cpu or cuda, and EXTRAS=1 adds vLLM and DeepSpeed to the latter.
+DEVICE ?= cpu
+PLATFORM ?= linux/amd64
+ENGINE ?= $(shell docker info >/dev/null 2>&1 && echo docker || echo podman)
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+TAG ?= $(VERSION)-$(if $(filter cuda,$(DEVICE)),$(if $(EXTRAS),extras-)cu130,cpu)
+# SageMaker takes a Docker v2 manifest, and neither an OCI one nor an index with attestations.
+BUILD_docker := buildx build --provenance=false --sbom=false --output type=docker,oci-mediatypes=false
+BUILD_podman := build --format docker
+LOCAL = $(shell test -e "$(MODEL)" && realpath "$(MODEL)")
+MOUNT = /opt/ml/model$(shell test -f "$(MODEL)" && echo /model.tar.gz)
+GPUS_docker := --gpus all
+GPUS_podman := --device nvidia.com/gpu=all
+
 BIN := .venv/bin
 INSTALLED := .venv/installed
 OLD := .venv-4.57
@@ -11,7 +25,8 @@ SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(CSRC)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help install serve test test-4.57 test-neon lint format bench sweep clean
+.PHONY: help install serve image run push pins test test-4.57 test-neon test-container \
+  test-notebooks test-packages lint format bench sweep clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -27,6 +42,21 @@ $(INSTALLED): $(SOURCES)
 
 serve: $(INSTALLED) ## Serve MODEL (a Hub id or a folder) on PORT
 	$(BIN)/rollserve serve $(MODEL) --port $(PORT)
+
+image: ## Build the container image for DEVICE
+	$(ENGINE) $(BUILD_$(ENGINE)) --platform $(PLATFORM) --file container/Dockerfile --target $(DEVICE) \
+	  --build-arg EXTRAS=$(EXTRAS) --tag rollserve:$(TAG) $(BUILD_FLAGS) .
+
+run: ## Serve MODEL on PORT from that image
+	$(ENGINE) run --rm --publish 127.0.0.1:$(PORT):8080 --volume rollserve-cache:/tmp/.cache \
+	  --env HF_TOKEN $(if $(filter cuda,$(DEVICE)),$(GPUS_$(ENGINE))) $(RUN_FLAGS) \
+	  $(if $(LOCAL),--volume "$(LOCAL):$(MOUNT):ro",--env HF_MODEL_ID=$(MODEL)) rollserve:$(TAG) serve
+
+push: ## Push that image to REPOSITORY, in ECR or elsewhere
+	container/push $(ENGINE) rollserve:$(TAG) $(or $(REPOSITORY),$(error Give REPOSITORY=URI)):$(TAG)
+
+pins: ## Pin the image's dependencies afresh, within constraints.txt
+	container/pin $(PYTHON)
 
 test: $(INSTALLED) ## Run the tests
 	$(BIN)/$(PYTEST)
@@ -44,12 +74,33 @@ test-4.57: $(OLD)/installed ## Run the backends' tests on transformers 4.57, in 
 test-neon: $(INSTALLED) ## Test the Arm kernels under qemu-user
 	$(BIN)/python -m tests.neon
 
+test-container: $(INSTALLED) ## Build the CPU image, and run it as SageMaker would
+	tests/heavy/build-image $(ENGINE) TAG=$(TAG)
+	ENGINE=$(ENGINE) IMAGE=rollserve:$(TAG) $(BIN)/pytest tests/heavy/test_container.py
+
+.venv-sdk3/installed: $(SOURCES)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --constraint constraints.txt --editable . 'sagemaker==3.*' ipykernel matplotlib
+	touch $@
+
+.venv-sdk2/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install 'sagemaker==2.*' ipykernel
+	touch $@
+
+test-notebooks: $(INSTALLED) .venv-sdk3/installed .venv-sdk2/installed ## Run the notebooks against moto
+	$(BIN)/pytest tests/heavy/test_notebooks.py
+
+test-packages: $(INSTALLED) ## Serve from a wheel, and from a `pip install` of the last commit
+	$(BIN)/pytest tests/heavy/test_packages.py
+
 lint: $(INSTALLED) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CSRC) tests/neon/*.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/cfn-lint --include-checks I --template $(filter-out %/compose.yaml,$(wildcard infra/*.yaml))
 
 format: $(INSTALLED) ## Format the Python and the C++
 	$(BIN)/ruff check --fix-only --quiet .
@@ -66,4 +117,4 @@ sweep: $(INSTALLED) ## Serve a tiny model of every causal architecture in transf
 	$(BIN)/python -m tests.sweep $(ONLY)
 
 clean: ## Remove .venv and the tools' caches
-	rm -rf .venv $(OLD) .hypothesis .*_cache
+	rm -rf .venv .venv-* .hypothesis .*_cache

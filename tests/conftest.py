@@ -36,3 +36,11 @@ def _own_cache_of_remote_code(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return tiny.save("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def aws(tmp_path_factory):
+    from tests.support.aws import fresh_aws  # moto takes seconds to import
+
+    with fresh_aws(tmp_path_factory.mktemp("downloads")) as aws:
+        yield aws

@@ -11,8 +11,16 @@ class SettingsError(StartupError):
     """A setting has a value that is not allowed."""
 
 
+class NoMemoryError(StartupError):
+    """The model does not fit in the memory that is free."""
+
+
 class UnsupportedModelError(StartupError):
     """A backend declines a checkpoint, because it cannot be sure to compute it correctly."""
+
+
+class ToolError(Exception):
+    """A command could not do its job. The message gives the cause and the remedy."""
 
 
 class RequestError(Exception):
@@ -30,7 +38,7 @@ class CancelledError(Exception):
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has an error of its own for a GPU's memory, and only a message for the host's."""
     from_torch = type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error)
-    return isinstance(error, MemoryError) or from_torch
+    return isinstance(error, MemoryError | NoMemoryError) or from_torch
 
 
 def is_fatal(error: BaseException) -> bool:

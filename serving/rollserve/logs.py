@@ -18,7 +18,7 @@ def configure_logging() -> None:
         format="%(asctime)s %(levelname)-7s %(message)s",
         datefmt="%Y-%m-%d %H:%M:%S",
     )
-    for chatty in ("httpx", "httpx2"):  # a line for each request to the Hub
+    for chatty in ("httpx", "httpx2", "botocore"):  # a line for each request, or each key found
         logging.getLogger(chatty).setLevel(logging.WARNING)
 
 

@@ -43,6 +43,7 @@ class Ready(_Message):
 
 class LoadFailed(_Message):
     reason: str
+    out_of_memory: bool
 
 
 class Head(_Message):

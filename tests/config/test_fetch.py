@@ -1,10 +1,13 @@
 import logging
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from rollserve.config.fetch import _LoggedProgress, fetch_model
 from rollserve.config.settings import Settings
 from rollserve.errors import StartupError
+from tests.support.server import refusal
 
 
 def test_a_download_logs_its_bytes_without_flooding(caplog):
@@ -24,3 +27,24 @@ def test_a_download_logs_its_bytes_without_flooding(caplog):
 def test_a_model_that_is_not_there(tmp_path, model_id, reason):
     with pytest.raises(StartupError, match=reason.format(tmp_path)):
         fetch_model(Settings(model_id=model_id), tmp_path)
+
+
+def test_the_hub_is_asked_for_the_revision_with_the_token(tmp_path):
+    asked = []
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append((self.path, self.headers["Authorization"]))
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RevisionNotFound")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        env |= {"HF_TOKEN": "hf_private", "HF_HUB_OFFLINE": "0"}
+        log = refusal("--model-id", "team/model", "--revision", "v2", env=env)
+        hub.shutdown()
+    assert ("/api/models/team/model/revision/v2", "Bearer hf_private") in asked
+    assert "it has no revision 'v2'" in log
+    assert "hf_private" not in log

@@ -2,15 +2,12 @@
 
 import asyncio
 import difflib
-import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
-from rollserve.config.archive import unpack
-from rollserve.config.locate import Deployment
+from rollserve.config.locate import MARKS_OF_A_MODEL, Deployment
 from rollserve.config.sources import PROPERTIES_FILE
 from rollserve.errors import SettingsError, StartupError
 from rollserve.report import Attempt, Report
@@ -33,17 +30,13 @@ class Verdict(Struct):
 
 
 def check(target: str | None, environ: Mapping[str, str], flags: Mapping[str, str]) -> Verdict:
-    with tempfile.TemporaryDirectory(prefix="rollserve-") as scratch:
-        try:
-            if target and (archive := Path(target).expanduser()).is_file():
-                unpack(archive, folder := Path(scratch, "model"))
-                target = str(folder)
-            deployment = Deployment.locate(target, environ, flags)
-        except StartupError as error:
-            topic = "settings" if isinstance(error, SettingsError) else "layout"
-            return Verdict(False, [Finding(topic, "error", str(error))])
-        findings = [*_layout(deployment), *_settings(deployment)]
-        report, failure = asyncio.run(_start(deployment))
+    try:
+        deployment = Deployment.locate(target, environ, flags)
+    except StartupError as error:
+        topic = "settings" if isinstance(error, SettingsError) else "layout"
+        return Verdict(False, [Finding(topic, "error", str(error))])
+    findings = [*_layout(deployment), *_settings(deployment)]
+    report, failure = asyncio.run(_start(deployment))
     if report:
         findings += _model(report)
     if failure:
@@ -72,14 +65,11 @@ def _layout(deployment: Deployment) -> Iterator[Finding]:
     if (folder := deployment.model_dir) is None:
         return
     names = sorted(path.name for path in folder.iterdir())
-    ours = [name for name in (PROPERTIES_FILE, "model.py", "config.json") if name in names]
+    ours = [name for name in (*MARKS_OF_A_MODEL, "requirements.txt") if name in names]
     yield Finding("layout", "ok", f"{folder.name}/ has {', '.join(ours) or 'no files of ours'}")
     if PROPERTIES_FILE not in names:
         for name in difflib.get_close_matches(PROPERTIES_FILE, names, n=1, cutoff=0.8):
             yield Finding("layout", "warning", f"{name} is not read. Rename it {PROPERTIES_FILE}.")
-    if "requirements.txt" in names:
-        message = "requirements.txt is not installed. Install it beside rollserve yourself."
-        yield Finding("layout", "warning", message)
     if (folder / "code/inference.py").exists() and "model.py" not in names:
         message = "code/inference.py is not run. Move its work into a model.py with a handle()."
         yield Finding("layout", "warning", message)

@@ -1,26 +1,70 @@
-"""Unpacks a model.tar.gz."""
+"""Unpacks a model.tar.gz.
 
+Not by `extractall`: its filters are missing from Debian 12's Python, and have had holes in others.
+"""
+
+import gzip
+import os
+import shutil
 import tarfile
 import zlib
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from rollserve.errors import StartupError
 
-_REMEDY = "Make it with: tar -czhf model.tar.gz -C FOLDER ."
+_SUFFIXES = (".tar.gz", ".tgz", ".tar")
+_REMEDY = "Make it with: rollserve package FOLDER"
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """Nothing in it can write, or point, outside the folder."""
-    if not hasattr(tarfile, "data_filter"):
-        raise StartupError(
-            "This Python cannot unpack archives safely. Update it, or unpack by hand."
-        )
+    """Into a new folder. Nothing in the archive can write, or point, outside it."""
     try:
+        folder.mkdir(parents=True)
         with tarfile.open(archive) as members:
-            members.extractall(folder, filter="data")
-    except tarfile.FilterError as error:
-        raise StartupError(f"{archive} reaches outside itself: {error}. {_REMEDY}") from None
-    except (tarfile.TarError, EOFError, zlib.error):
+            _extract(members, folder.resolve())
+            while members.fileobj and members.fileobj.read(1 << 20):  # gzip's checksum comes last
+                pass
+    except _MemberError as error:
+        raise StartupError(f"{archive} {error}. {_REMEDY}") from None
+    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile):
         raise StartupError(f"{archive} is not a whole tar archive. {_REMEDY}") from None
     except OSError as error:
         raise StartupError(f"Cannot unpack {archive} into {folder}: {error}.") from None
+
+
+class _MemberError(Exception):
+    pass
+
+
+def _extract(members: tarfile.TarFile, root: Path) -> None:
+    def inside(path: Path, member: tarfile.TarInfo) -> Path:
+        # By realpath, since Path.resolve raises on a loop of links.
+        if not (real := Path(os.path.realpath(path))).is_relative_to(root):
+            raise _MemberError(f"reaches outside itself, at {member.name}")
+        return real
+
+    symlinks = []  # made last, so that nothing is written through one
+    for member in members:
+        path = inside(root / member.name.lstrip("/"), member)
+        if PurePosixPath(member.name).name.startswith("._"):  # macOS's tar adds one for each file
+            continue
+        (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+        if member.issym():
+            symlinks.append((path, member))
+        elif member.islnk():
+            if not path.exists():
+                path.hardlink_to(inside(root / member.linkname.lstrip("/"), member))
+        elif member.isfile() and (data := members.extractfile(member)):
+            with path.open("wb") as file:
+                shutil.copyfileobj(data, file, 1 << 20)
+            path.chmod(0o755 if member.mode & 0o100 else 0o644)
+        elif not member.isdir():
+            raise _MemberError(f"holds a device or a pipe, {member.name}")
+    for path, member in symlinks:
+        path.symlink_to(member.linkname)
+    for path, member in symlinks:  # a later link can change where an earlier one leads
+        inside(path, member)

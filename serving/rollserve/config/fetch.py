@@ -11,12 +11,14 @@ import huggingface_hub
 from huggingface_hub import errors
 from tqdm.auto import tqdm
 
-from rollserve.config.locate import is_hub_id
+from rollserve.config.locate import is_hub_id, stage
+from rollserve.config.scratch import Scratch
 from rollserve.config.settings import Settings
 from rollserve.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+_scratch = Scratch()  # for an archive that a handler names; the front unpacks the settings' own
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 # Repositories often hold the same weights in several formats. We take the first that is there.
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
@@ -24,12 +26,12 @@ _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 def fetch_model(settings: Settings, model_dir: Path) -> Path:
     model_id = settings.model_id
-    folder = model_dir / Path(model_id or "").expanduser()
-    if model_id and not folder.is_dir():
-        if not is_hub_id(model_id):
+    folder = stage(model_id, model_dir, _scratch) if model_id else model_dir
+    if folder is None:
+        if not (model_id and is_hub_id(model_id)):
             raise StartupError(
                 f"option.model_id={model_id!r} is not a Hub id (owner/name), "
-                f"and there is no folder {folder}."
+                f"and there is no folder {model_dir / (model_id or '')}."
             )
         folder = _download(model_id, settings.revision)
     if not (folder / "config.json").is_file():

@@ -5,18 +5,25 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import mkdtemp
 
+from rollserve.config.archive import is_archive, unpack
+from rollserve.config.scratch import Scratch
 from rollserve.config.settings import Settings
 from rollserve.config.sources import PROPERTIES_FILE, Configuration
 from rollserve.errors import StartupError
 
 SAGEMAKER_MODEL_DIR = Path("/opt/ml/model")
-_MARKS_OF_A_MODEL = (PROPERTIES_FILE, "model.py", "config.json")
+MARKS_OF_A_MODEL = (PROPERTIES_FILE, "model.py", "config.json")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def is_hub_id(name: str) -> bool:
-    return _HUB_ID.fullmatch(name) is not None
+    return _HUB_ID.fullmatch(name) is not None and not is_archive(name)
+
+
+def is_s3(name: str) -> bool:
+    return name.startswith("s3://")
 
 
 @dataclass(frozen=True)
@@ -24,42 +31,47 @@ class Deployment:
     model_dir: Path | None  # None when there is nothing but a Hub id
     configuration: Configuration
     settings: Settings
+    scratch: Scratch
 
     @classmethod
     def locate(
         cls, target: str | None, environ: Mapping[str, str], flags: Mapping[str, str] = {}
     ) -> "Deployment":
-        model_dir = None
+        """Whatever is on S3 or in an archive becomes a local folder here."""
+        scratch, model_dir = Scratch(), None
         if target is None:
-            model_dir = next(filter(_holds_a_model, (SAGEMAKER_MODEL_DIR, Path.cwd())), None)
-        elif (path := Path(target).expanduser()).is_dir():
-            model_dir = _unwrap(path.resolve())
-        elif path.exists():
-            raise StartupError(f"{target} is a file. Give the folder that holds the model.")
-        elif is_hub_id(target) and not target.endswith((".tar.gz", ".tgz", ".tar")):
+            if any(SAGEMAKER_MODEL_DIR.glob("[!.]*")):
+                model_dir = _unwrap(SAGEMAKER_MODEL_DIR, scratch)
+            elif holds_a_model(Path.cwd()):
+                model_dir = Path.cwd()
+        elif (model_dir := stage(target, Path.cwd(), scratch)) is None:
+            if not is_hub_id(target):
+                raise StartupError(f"{target} does not exist, and is not a Hub id (owner/name).")
             flags = {**flags, "model_id": target}
-        else:
-            raise StartupError(f"{target} does not exist, and is not a Hub id (owner/name).")
 
         configuration = Configuration.gather(model_dir, environ, flags)
+        model_id = configuration.settings().model_id
+        if (
+            model_id
+            and not holds_a_model(model_dir)
+            and not (model_dir and configuration.settings().entry_point)
+        ):
+            # With no folder of ours, the one that the id names may have properties and a handler.
+            model_dir = (folder := stage(model_id, model_dir or Path.cwd(), scratch)) or model_dir
+            configuration = Configuration.gather(model_dir, environ, flags)
+            if folder and configuration.settings().model_id == model_id:
+                configuration = configuration.replacing("model_id", str(folder))
         settings = configuration.settings()
-        if not model_dir and settings.model_id and Path(settings.model_id).is_dir():
-            # With no model folder to be relative to, it is relative to where the user stands.
-            configuration = configuration.replacing(
-                "model_id", str(Path(settings.model_id).resolve())
-            )
+        weights = settings.model_id or ""
+        if (is_s3(weights) or is_archive(weights)) and (
+            folder := stage(weights, model_dir or Path.cwd(), scratch)
+        ):
+            configuration = configuration.replacing("model_id", str(folder))  # as LMI shows it
             settings = configuration.settings()
-        if not (settings.model_id or settings.entry_point or _holds_a_model(model_dir)):
-            if model_dir and (model_dir / "adapter_config.json").exists():
-                raise StartupError(
-                    f"{model_dir} holds only an adapter. Merge it into its base model with PEFT's "
-                    "merge_and_unload(), and save that."
-                )
-            raise StartupError(
-                f"Nothing to serve in {model_dir or Path.cwd()}. Give a Hub id, or a folder with "
-                f"one of {', '.join(_MARKS_OF_A_MODEL)}; or set HF_MODEL_ID."
-            )
-        return cls(model_dir, configuration, settings)
+
+        if not (settings.model_id or settings.entry_point or holds_a_model(model_dir)):
+            raise StartupError(why_not_a_model(model_dir or Path.cwd()))
+        return cls(model_dir, configuration, settings, scratch)
 
     @property
     def names(self) -> list[str]:
@@ -70,15 +82,54 @@ class Deployment:
         return [name for name in dict.fromkeys(names) if name]
 
 
-def _unwrap(folder: Path) -> Path:
-    """An archive is often made of the model's folder, and not of its contents."""
-    if _holds_a_model(folder):
+def stage(source: str, base: Path, scratch: Scratch) -> Path | None:
+    """The local folder for a folder, an archive or an S3 URI. None for any other name."""
+    if is_s3(source):
+        from rollserve.config.s3 import download  # boto3 takes a while to import
+
+        return _unwrap(download(source), scratch)
+    if (path := base / Path(source).expanduser()).is_dir():
+        return _unwrap(path.resolve(), scratch)
+    if path.is_file() and is_archive(source):
+        return _unwrap(_unpacked(path, scratch), scratch, archives=False)
+    if path.exists():
+        raise StartupError(f"{source} is a file. Give the model's folder, or a .tar.gz of it.")
+    return None
+
+
+def _unwrap(folder: Path, scratch: Scratch, archives: bool = True) -> Path:
+    """An archive is often made of the model's folder, and a training job leaves only an archive."""
+    if holds_a_model(folder):
         return folder
-    inner = [
-        child for child in folder.iterdir() if os.access(child, os.X_OK) and _holds_a_model(child)
-    ]
+    inner = _models_in(folder)
+    packed = [child for child in folder.glob("[!.]*") if is_archive(child.name) and child.is_file()]
+    if archives and not inner and len(packed) == 1:
+        return _unwrap(_unpacked(packed[0], scratch), scratch, archives=False)
     return inner[0] if len(inner) == 1 else folder
 
 
-def _holds_a_model(folder: Path | None) -> bool:
-    return folder is not None and any((folder / name).exists() for name in _MARKS_OF_A_MODEL)
+def _models_in(folder: Path) -> list[Path]:
+    return sorted(d for d in folder.glob("[!.]*") if os.access(d, os.X_OK) and holds_a_model(d))
+
+
+def _unpacked(archive: Path, scratch: Scratch) -> Path:
+    unpack(archive, folder := Path(mkdtemp(dir=scratch.path), "model"))
+    return folder
+
+
+def holds_a_model(folder: Path | None) -> bool:
+    return folder is not None and any((folder / name).exists() for name in MARKS_OF_A_MODEL)
+
+
+def why_not_a_model(folder: Path) -> str:
+    if (folder / "adapter_config.json").exists():
+        return (
+            f"{folder} holds only an adapter. Merge it into its base model with PEFT's "
+            "merge_and_unload(), and save that."
+        )
+    if len(several := _models_in(folder)) > 1:
+        return f"{folder} holds several models: {', '.join(d.name for d in several)}. Give one."
+    return (
+        f"Nothing to serve in {folder}. Give a Hub id, or a folder with one of "
+        f"{', '.join(MARKS_OF_A_MODEL)}; or set HF_MODEL_ID."
+    )

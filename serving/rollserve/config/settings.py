@@ -12,6 +12,7 @@ UNPREFIXED = frozenset(
     [
         "engine",
         "job_queue_size",
+        "max_request_size",
         "batch_size",
         "max_dynamic_batch_size",
         "max_batch_delay",
@@ -29,6 +30,7 @@ ALIASES = {
     "min_workers": "minWorkers",
     "max_workers": "maxWorkers",
     "quantization": "quantize",
+    "s3url": "model_id",
 }
 
 _DTYPES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
@@ -42,6 +44,7 @@ _BITS: dict[str, Literal[4, 8]] = {
     ),
 }
 _lower = BeforeValidator(str.lower)
+_Size = Field(gt=0, description="a size, such as 500MB or 4GiB")
 _Count = Field(ge=1, lt=2**31, description="a whole number, 1 or more")
 
 
@@ -52,6 +55,7 @@ class Settings(BaseModel):
     entry_point: Annotated[str | None, Field(alias="entryPoint")] = None
     handler: str = "handle"
     job_queue_size: Annotated[int, _Count] = 1000
+    max_request_size: Annotated[ByteSize, _Size] = ByteSize(64 << 20)
     model_loading_timeout: Annotated[int, _Count] = 1800
 
     model_id: str | None = None
@@ -84,9 +88,7 @@ class Settings(BaseModel):
     max_model_len: Annotated[
         int | None, Field(ge=2, lt=2**31, description="a whole number, 2 or more")
     ] = None
-    kv_cache_memory_bytes: Annotated[
-        ByteSize | None, Field(gt=0, description="a size, such as 500MB or 4GiB")
-    ] = None
+    kv_cache_memory_bytes: Annotated[ByteSize | None, _Size] = None
     enable_prefix_caching: bool = True
     speculative_length: Annotated[
         int, Field(ge=0, le=15, description="a whole number from 0 to 15")
@@ -140,7 +142,7 @@ NOT_HONOURED: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
         ("speculative_draft_model", "max_loras", "max_batch_delay", "load_on_devices"), _ANY
     ),
-    **dict.fromkeys(("chat_template", "tool_call_parser", "reasoning_parser", "s3url"), _ANY),
+    **dict.fromkeys(("chat_template", "tool_call_parser", "reasoning_parser"), _ANY),
     **dict.fromkeys(("predict_timeout", "env", "gpu_memory_utilization"), _ANY),
     "task": ("text-generation",),
     "decoding_strategy": ("greedy",),

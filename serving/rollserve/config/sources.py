@@ -26,6 +26,7 @@ PROPERTIES_FILE = "serving.properties"
 _ABOVE_THE_FILE = {
     "SAGEMAKER_STARTUP_TIMEOUT": "model_loading_timeout",
     "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS": "predict_timeout",
+    "SAGEMAKER_MAX_REQUEST_SIZE": "max_request_size",
     "SAGEMAKER_NUM_MODEL_WORKERS": "maxWorkers",
 }
 _LAST_RESORTS = {
@@ -77,7 +78,13 @@ class Configuration:
         return cls(properties)
 
     def replacing(self, key: str, value: str) -> "Configuration":
-        return Configuration({**self.properties, key: replace(self.properties[key], value=value)})
+        """Under every spelling."""
+        same = {
+            k: replace(entry, value=value)
+            for k, entry in self.properties.items()
+            if ALIASES.get(k, k) == key
+        }
+        return Configuration(self.properties | same)
 
     def values(self) -> dict[str, str]:
         return {key: entry.value for key, entry in self.properties.items()}
@@ -140,6 +147,8 @@ def _candidates(
 
     yield from ((full_name(key), value, "the command line") for key, value in flags.items())
     yield from named(_ABOVE_THE_FILE)
+    if megabytes := environ.get(variable := "SAGEMAKER_MAX_PAYLOAD_IN_MB"):  # 0 is no limit
+        yield "max_request_size", "1TiB" if megabytes == "0" else f"{megabytes}MiB", variable
     if model_dir and (path := model_dir / PROPERTIES_FILE).exists():
         entries = sorted(read_properties(path).items(), key=lambda e: "option." not in e[0])
         yield from ((key, value, PROPERTIES_FILE) for key, value in entries)

@@ -5,7 +5,7 @@ import logging
 import torch
 
 from rollserve.config.settings import Settings
-from rollserve.errors import StartupError
+from rollserve.errors import NoMemoryError, StartupError
 from rollserve.resources import available_memory, format_bytes
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ def free_memory(device: torch.device) -> int:
 
 def require_memory(weight_bytes: int, device: torch.device) -> None:
     if weight_bytes > (free := free_memory(device)):
-        raise StartupError(
+        raise NoMemoryError(
             f"The weights need {format_bytes(weight_bytes)} on {device}, and {format_bytes(free)} "
             "is free. Give the server more memory, or try option.quantize=int8."
         )
@@ -36,7 +36,7 @@ def size_cache(
     """The number of blocks, and the longest sequence that they let us promise."""
     wanted, free = settings.kv_cache_memory_bytes, free_memory(device)
     if wanted and wanted > free:
-        raise StartupError(
+        raise NoMemoryError(
             f"option.kv_cache_memory_bytes is {format_bytes(wanted)}, and {format_bytes(free)} is "
             "free after the weights. Lower it, or leave it out."
         )

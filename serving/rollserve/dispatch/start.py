@@ -68,6 +68,7 @@ def start_engine(model_dir: Path, settings: Settings) -> Started:
         frozenset(i for i in eos_token_ids if 0 <= i < proved.vocab_size),
         proved.encoder_decoder,
         settings.output_formatter,
+        settings.max_rolling_batch_size,
     )
     draft_length = settings.speculative_length if runner.shares_blocks else 0
     engine = RollingEngine(runner, Scheduler(scheduling), tokenizer, draft_length)

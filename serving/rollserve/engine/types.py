@@ -22,6 +22,7 @@ class ModelCard:
     eos_token_ids: frozenset[int]
     encoder_decoder: bool
     output_formatter: str
+    max_batch_size: int
 
 
 @dataclass(frozen=True)

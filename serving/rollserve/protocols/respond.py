@@ -1,8 +1,6 @@
 """From an Input to a deferred Output: pick the protocol, parse, submit, and write."""
 
-import json
 from collections.abc import Iterator
-from typing import Any
 
 from rollserve import framing
 from rollserve.engine.client import EngineClient, Generation
@@ -12,19 +10,24 @@ from rollserve.messages import Input, Output
 from rollserve.messages.deferred import DeferredBody, EarlyFailureError
 from rollserve.messages.input import ROUTE
 from rollserve.protocols.base import Exchange
-from rollserve.protocols.completions import CompletionExchange
-from rollserve.protocols.lmi import LmiExchange
-
-_EXAMPLE = '{"inputs": "Hello"}'
+from rollserve.protocols.lines import Lines, is_lines
+from rollserve.protocols.parse import protocol_of, read_body
 
 
 def respond(inputs: Input, model: ModelCard, engine: EngineClient) -> Output:
     route = inputs.get_property(ROUTE) or "/invocations"
-    protocol: type[Exchange] = CompletionExchange if route == "/v1/completions" else LmiExchange
+    data = bytes(inputs.get_as_bytes() or b"")
+    content_type = (inputs.get_property("Content-Type") or "").partition(";")[0].strip().lower()
+    is_text = content_type == "text/plain"
+    if is_lines(data, content_type):
+        lines = Lines(data, is_text, route, model, engine)
+        output = Output._defer(DeferredBody(lines.replies(), lines.cancel), stream=False)
+        return output.add_property("Content-Type", framing.JSON_LINES)
+
+    protocol = protocol_of(route, {})
     try:
-        body = _read_body(inputs)
-        if "prompt" in body and body.get("inputs") is None:
-            protocol = CompletionExchange
+        body = read_body(data, is_text)
+        protocol = protocol_of(route, body)
         exchange = protocol(body, route, model)
     except RequestError as error:
         code, record = protocol.error(error)
@@ -35,23 +38,6 @@ def respond(inputs: Input, model: ModelCard, engine: EngineClient) -> Output:
     generation = engine.submit(exchange.request, stream)
     output = Output._defer(DeferredBody(_chunks(exchange, generation), generation.cancel), stream)
     return output.add_property("Content-Type", exchange.content_type)
-
-
-def _read_body(inputs: Input) -> dict[str, Any]:
-    data = inputs.get_as_bytes() or b""
-    is_text = (inputs.get_property("Content-Type") or "").lower().startswith("text/plain")
-    try:
-        text = data.decode(json.detect_encoding(data))
-        if is_text and not text.lstrip().startswith("{"):
-            return {"inputs": text}
-        body = json.loads(text)
-    except UnicodeDecodeError as error:
-        raise RequestError(f"The body is not UTF-8, at byte {error.start}. Encode it so") from None
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"The body is not JSON: {error}. Send, say, {_EXAMPLE}") from None
-    if not isinstance(body, dict):
-        raise RequestError(f"The body should be a JSON object, such as {_EXAMPLE}")
-    return body
 
 
 def _chunks(exchange: Exchange, generation: Generation) -> Iterator[bytes]:

@@ -1,16 +1,18 @@
-"""The routes. Every one that generates goes to the same handler."""
+"""The routes. Every one that generates goes to a model's one handler."""
 
-from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from rollserve.server.invocation import Invocation, Reply
-from rollserve.server.runtime import runtime_routes
-from rollserve.server.supervisor import Supervisor
+from rollserve.config.settings import Settings
+from rollserve.server.invocation import Invocation, RefusalError, Reply
+from rollserve.server.management import model_routes
+from rollserve.server.models import Models
+from rollserve.server.runtime import TARGET_MODEL, runtime_routes
 
 _HEALTH = {
     "loading": (503, "Loading"),
@@ -20,39 +22,59 @@ _HEALTH = {
 }
 
 
-def create_app(supervisor: Supervisor, model_names: Sequence[str]) -> FastAPI:
+def create_app(models: Models) -> FastAPI:
     app = FastAPI(title="rollserve", version=version("rollserve"), redoc_url=None)
+
+    def invocation(request: Request, route: str) -> Response:
+        name = request.query_params.get("model_name") or request.headers.get(TARGET_MODEL)
+        return Invocation(models.find(name), route, request.headers)
 
     @app.get("/ping")
     @app.post("/ping")
     async def ping() -> Response:
         """200 while requests will be answered, which includes a restart that they wait out."""
-        code, status = _HEALTH[supervisor.state]
-        return JSONResponse({model_names[0]: {"status": status}}, code)
+        if models.first is None:
+            return JSONResponse({})
+        code, status = _HEALTH[models.first.state]
+        return JSONResponse({models.first.deployment.names[0]: {"status": status}}, code)
 
     @app.get("/info")
-    async def info() -> Response:
+    async def info(model_name: str | None = None) -> Response:
         """How the model is served, and each way that was tried, with the result of its proof."""
+        supervisor = models.find(model_name)
         about = {"version": app.version, "state": supervisor.state}
         return JSONResponse(about | (msgspec.to_builtins(supervisor.report) or {}))
+
+    @app.get("/execution-parameters")
+    async def execution_parameters() -> dict[str, Any]:
+        """For Batch Transform. Megabytes of prompts in one call would outlast its time limit."""
+        settings = models.first.deployment.settings if models.first else Settings()
+        calls = min(settings.max_rolling_batch_size, 100)
+        megabytes = min(6, 100 // calls, settings.max_request_size >> 20)  # 100 in all, at most
+        return {
+            "MaxConcurrentTransforms": calls,
+            "BatchStrategy": "SINGLE_RECORD",
+            "MaxPayloadInMB": max(megabytes, 1),
+        }
 
     @app.post("/invocations")
     async def invocations(request: Request) -> Response:
         """SageMaker's route. The body picks the schema: `inputs` is LMI's, `prompt` OpenAI's."""
-        return Invocation(supervisor, "/invocations", request.headers)
+        return invocation(request, "/invocations")
 
     @app.post("/predictions/{model:path}")
     async def predictions(model: str, request: Request) -> Response:
         """As `/invocations`, for a model by name."""
-        if model not in model_names:
-            message = f"Model or workflow not found: {model}. Use {' or '.join(model_names)}."
-            return Reply.error(404, "ModelNotFoundException", message).as_response()
-        return Invocation(supervisor, "/invocations", request.headers)
+        return Invocation(models.find(model), "/invocations", request.headers)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         """OpenAI's completions."""
-        return Invocation(supervisor, "/v1/completions", request.headers)
+        return invocation(request, "/v1/completions")
+
+    @app.exception_handler(RefusalError)
+    async def refuse(request: Request, error: RefusalError) -> Response:
+        return error.reply.as_response()
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
@@ -62,5 +84,6 @@ def create_app(supervisor: Supervisor, model_names: Sequence[str]) -> FastAPI:
         reply.headers.update(error.headers or {})
         return reply.as_response()
 
-    app.include_router(runtime_routes(supervisor))
+    app.include_router(model_routes(models))
+    app.include_router(runtime_routes(models))
     return app

@@ -17,8 +17,6 @@ from rollserve.messages.input import ROUTE
 from rollserve.server.supervisor import Supervisor, UnavailableError
 from rollserve.server.worker_process import BrokenReplyError, Messages
 
-MAX_BODY_BYTES = 64 << 20  # as in LMI
-
 _CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f]")
@@ -46,6 +44,14 @@ class Reply:
         return Response(self.data, self.code, self.headers)
 
 
+class RefusalError(Exception):
+    """The front answers a request by itself, with an error."""
+
+    def __init__(self, code: int, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.reply = Reply.error(code, kind, message)
+
+
 Adapter = Callable[[Reply], Awaitable[Reply]]
 
 
@@ -68,12 +74,11 @@ class Invocation(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            body = await _read_body(request)
+            body = await read_body(request, self._supervisor.deployment.settings.max_request_size)
         except ClientDisconnect:
             return
-        if body is None:
-            limit = f"The body is over the limit of {MAX_BODY_BYTES} bytes."
-            await self._send(Reply.error(413, "BadRequestException", limit), send)
+        except RefusalError as refusal:
+            await self._send(refusal.reply, send)
             return
         query = [(key, value.encode()) for key, value in request.query_params.multi_items()]
         call = wire.Call(self._id, self._properties, [*query, ("data", body)])
@@ -133,12 +138,13 @@ async def _first_reply(messages: Messages) -> Reply:
     return Reply(head.code, head.headers, head.data, rest)
 
 
-async def _read_body(request: Request) -> bytes | None:
+async def read_body(request: Request, limit: int) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            return None
+        if len(body) > limit:
+            message = f"The body is over the limit of {limit} bytes (max_request_size)."
+            raise RefusalError(413, "BadRequestException", message)
     return bytes(body)
 
 

@@ -6,6 +6,8 @@ import logging
 import signal
 import socket
 import time
+from collections.abc import Sequence
+from pathlib import Path
 
 import uvicorn
 import uvloop
@@ -13,47 +15,52 @@ import uvloop
 from rollserve.config.locate import Deployment
 from rollserve.errors import StartupError
 from rollserve.server.app import create_app
-from rollserve.server.supervisor import Supervisor
+from rollserve.server.models import Models
+from rollserve.server.supervisor import DRAIN_SECONDS, Supervisor
 
 logger = logging.getLogger(__name__)
 
-_DRAIN_SECONDS = 25  # SageMaker sends SIGKILL 30 s after SIGTERM
 _KEEP_ALIVE_SECONDS = 75  # longer than proxies keep theirs, so that we never close under a request
 
 
-def run(deployment: Deployment, host: str, port: int) -> None:
-    """Serve until told to stop. Raises StartupError if the model does not load."""
+def run(deployment: Deployment | None, roots: Sequence[Path], host: str, port: int) -> None:
+    """Serve until told to stop. Raises StartupError if the deployment's model does not load."""
     with _listen(host, port) as listener:
-        uvloop.run(_serve(deployment, listener))
+        uvloop.run(_serve(deployment, roots, listener))
 
 
-async def _serve(deployment: Deployment, listener: socket.socket) -> None:
+async def _serve(
+    deployment: Deployment | None, roots: Sequence[Path], listener: socket.socket
+) -> None:
     began = time.monotonic()
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     logger.info("Listening on %s", url)
 
-    supervisor = Supervisor(deployment)
+    models = Models(Supervisor(deployment) if deployment else None, roots)
     server = uvicorn.Server(
         uvicorn.Config(
-            create_app(supervisor, deployment.names),
+            create_app(models),
             log_config=None,
             log_level="warning",
             lifespan="off",
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_DRAIN_SECONDS + 3,  # for clients that have stopped reading
+            timeout_graceful_shutdown=DRAIN_SECONDS + 3,  # for clients that have stopped reading
         )
     )
     # uvicorn raises a signal again once it has drained, which must not skip our cleaning up.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, server.handle_exit)
 
+    def announce() -> None:
+        logger.info("Ready in %.1f s at %s", time.monotonic() - began, url)
+
     async def supervise() -> None:
+        if models.first is None:
+            return announce()
         try:
-            await supervisor.run(
-                lambda: logger.info("Ready in %.1f s at %s", time.monotonic() - began, url)
-            )
+            await models.first.run(announce)
         except Exception:
             server.should_exit = True
             raise
@@ -61,10 +68,11 @@ async def _serve(deployment: Deployment, listener: socket.socket) -> None:
     async def limit_the_drain() -> None:
         while not server.should_exit:
             await asyncio.sleep(0.1)
-        if count := supervisor.num_calls:
-            logger.info("Stopping, with %d s for %d requests to finish", _DRAIN_SECONDS, count)
-        await asyncio.sleep(_DRAIN_SECONDS)
+        if count := models.num_calls:
+            logger.info("Stopping, with %d s for %d requests to finish", DRAIN_SECONDS, count)
+        await asyncio.sleep(DRAIN_SECONDS)
         supervising.cancel()  # which ends each reply that is left with an error in its own framing
+        await models.stop()
 
     supervising = asyncio.create_task(supervise())
     limiting = asyncio.create_task(limit_the_drain())
@@ -73,6 +81,7 @@ async def _serve(deployment: Deployment, listener: socket.socket) -> None:
     finally:
         limiting.cancel()
         supervising.cancel()
+        await models.stop()
         with contextlib.suppress(asyncio.CancelledError):
             await supervising
 

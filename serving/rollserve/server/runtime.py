@@ -8,26 +8,34 @@ from fastapi import APIRouter, Request, Response
 
 from rollserve import framing
 from rollserve.sagemaker import eventstream
-from rollserve.server.invocation import Invocation, Reply
-from rollserve.server.supervisor import Supervisor
+from rollserve.server.invocation import Adapter, Invocation, RefusalError, Reply
+from rollserve.server.models import Models
 from rollserve.server.worker_process import BrokenReplyError
 
 _SAGEMAKER = "x-amzn-sagemaker-"
+TARGET_MODEL = f"{_SAGEMAKER}target-model"
 _MAX_ORIGINAL_MESSAGE = 2048
 
 
-def runtime_routes(supervisor: Supervisor) -> APIRouter:
+def runtime_routes(models: Models) -> APIRouter:
     router = APIRouter(prefix="/endpoints/{endpoint}", tags=["SageMaker Runtime"])
+
+    def invocation(request: Request, adapt: Adapter) -> Response:
+        try:
+            supervisor = models.find(request.headers.get(TARGET_MODEL))
+        except RefusalError as refusal:
+            return _model_error(refusal.reply).as_response()
+        return Invocation(supervisor, "/invocations", _forwarded(request.headers), adapt)
 
     @router.post("/invocations")
     async def invoke_endpoint(endpoint: str, request: Request) -> Response:
-        """Any endpoint name reaches the one model, and the signature is not checked."""
-        return Invocation(supervisor, "/invocations", _forwarded(request.headers), _buffer)
+        """Any endpoint name will do, and the signature is not checked."""
+        return invocation(request, _buffer)
 
     @router.post("/invocations-response-stream")
     async def invoke_endpoint_with_response_stream(endpoint: str, request: Request) -> Response:
         """The reply's chunks, in AWS's event-stream frames."""
-        return Invocation(supervisor, "/invocations", _forwarded(request.headers), _frame)
+        return invocation(request, _frame)
 
     return router
 

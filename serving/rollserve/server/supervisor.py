@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import aclosing
+from pathlib import Path
 from typing import Literal
 
 from rollserve import wire
 from rollserve.config.locate import Deployment
 from rollserve.errors import StartupError
 from rollserve.report import Report
+from rollserve.server.requirements import python_for
 from rollserve.server.worker_process import LoadCrashedError, Messages, WorkerProcess
 
 logger = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 25  # SageMaker sends SIGKILL 30 s after SIGTERM
 
 # Seconds before each attempt to replace a dead worker. The count starts afresh only when one has
 # answered a request or lived a while, so that one which dies as it starts is not tried forever.
@@ -33,9 +36,9 @@ class Supervisor:
         self.state: State = "loading"
         self.num_calls = 0
         self._reports: dict[str, Report] = {}  # by model, since a handler may load several
-        self._deployment = deployment
+        self.deployment = deployment
         self._settings = deployment.settings
-        self._empty_folder = tempfile.TemporaryDirectory(prefix="rollserve-")  # for a bare Hub id
+        self._python: Path | None = None
         self._worker: WorkerProcess | None = None
         self._settled = asyncio.Event()  # clear during a restart, which requests wait out
 
@@ -59,36 +62,29 @@ class Supervisor:
                 if worker.has_answered or time.monotonic() - began > _PROBATION_SECONDS:
                     delays = list(_RESTART_DELAYS)
                 worker = await self._restart(delays)
-            logger.error("No worker will stay up. /ping now fails, so that we are replaced.")
+            logger.error("No worker will stay up. The model is given up, so that it is replaced.")
         finally:
             await self.stop()
 
     async def start(self) -> WorkerProcess:
         """A worker with the model loaded. Each one that dies on a rung rules that rung out."""
         seconds = self._settings.model_loading_timeout
-        model_dir = str(self._deployment.model_dir or self._empty_folder.name)
-        properties = self._deployment.configuration.values()
         while True:
-            worker = self._worker = await WorkerProcess.spawn(self._keep)
-            logger.info("Worker %d is loading the model", worker.pid)
-            load = wire.Load(model_dir, properties, list(self._reports.values()))
             try:
-                await asyncio.wait_for(worker.load(load), seconds)
+                return await asyncio.wait_for(self._load(), seconds)
             except asyncio.TimeoutError:
                 raise StartupError(
                     f"The model did not load in {seconds} s. Raise option.model_loading_timeout."
                 ) from None
             except LoadCrashedError as crash:
-                if crash.out_of_memory or not self._blame_a_rung(crash):
+                if not self._blame_a_rung(crash):
                     raise
-            else:
-                return worker
 
     async def stop(self) -> None:
         self._enter("failed")
         if self._worker:
             await self._worker.stop("The server stopped")
-        self._empty_folder.cleanup()
+        self.deployment.scratch.remove()
 
     async def call(self, call: wire.Call) -> Messages:
         queue_size = self._settings.job_queue_size
@@ -106,6 +102,16 @@ class Supervisor:
                     yield message
         finally:
             self.num_calls -= 1
+
+    async def _load(self) -> WorkerProcess:
+        scratch = self.deployment.scratch.path
+        model_dir = self.deployment.model_dir or scratch  # which is empty, for a bare Hub id
+        self._python = self._python or await python_for(model_dir, scratch)
+        worker = self._worker = await WorkerProcess.spawn(self._python, self._keep)
+        logger.info("Worker %d is loading the model", worker.pid)
+        properties = self.deployment.configuration.values()
+        await worker.load(wire.Load(str(model_dir), properties, list(self._reports.values())))
+        return worker
 
     def _enter(self, state: State) -> None:
         self.state = state

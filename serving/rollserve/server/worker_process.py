@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 
 from rollserve import wire
-from rollserve.errors import StartupError
+from rollserve.errors import NoMemoryError, StartupError
 from rollserve.report import Report
 
 Messages = AsyncGenerator[wire.Head | wire.Part, None]
@@ -33,7 +33,6 @@ class BrokenReplyError(Exception):
 class LoadCrashedError(StartupError):
     def __init__(self, status: int) -> None:
         self.fate = _describe_exit(status)
-        self.out_of_memory = status == -signal.SIGKILL
         super().__init__(f"The worker {self.fate} while it loaded the model.")
 
 
@@ -86,16 +85,18 @@ class WorkerProcess:
         self._exit.add_done_callback(lambda _: self._kill_group())
 
     @classmethod
-    async def spawn(cls, on_report: Callable[[Report], None]) -> "WorkerProcess":
+    async def spawn(cls, python: Path, on_report: Callable[[Report], None]) -> "WorkerProcess":
         # The worker moves into the model folder, from where relative paths would lead elsewhere.
         caches = {v: Path(os.environ[v]).expanduser() for v in _CACHE_VARIABLES if os.getenv(v)}
+        environ = os.environ | {name: str(path.absolute()) for name, path in caches.items()}
+        environ["PATH"] = os.pathsep.join([str(python.parent), os.getenv("PATH", os.defpath)])
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-u", "-c", _BOOTSTRAP, str(theirs.fileno())),
+                *(python, "-u", "-c", _BOOTSTRAP, str(theirs.fileno())),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=sys.stderr,  # the log; standard output is for a command's own results
-                env=os.environ | {name: str(path.absolute()) for name, path in caches.items()},
+                env=environ,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the front, which lets requests finish
             )
@@ -108,11 +109,12 @@ class WorkerProcess:
     async def load(self, load: wire.Load) -> None:
         self._send(load)
         match await self._receive():
-            case wire.LoadFailed(reason):
-                raise StartupError(reason)
+            case wire.LoadFailed(reason, out_of_memory):
+                raise (NoMemoryError if out_of_memory else StartupError)(reason)
             case None:
                 await self.stop()
-                raise LoadCrashedError(self._exit.result())
+                crash = LoadCrashedError(status := self._exit.result())
+                raise NoMemoryError(str(crash)) if status == -signal.SIGKILL else crash
 
     async def relay(self) -> None:
         """Pass replies to their callers until the worker dies."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from rollserve import wire
-from rollserve.errors import StartupError, describe
+from rollserve.errors import StartupError, describe, is_out_of_memory
 from rollserve.logs import configure_logging
 from rollserve.report import journal
 from rollserve.worker.calls import Calls
@@ -64,7 +64,7 @@ def main() -> None:
     except BaseException as error:
         if not isinstance(error, StartupError):
             logger.exception("The handler failed to load")
-        channel.send(wire.LoadFailed(describe(error)))
+        channel.send(wire.LoadFailed(describe(error), is_out_of_memory(error)))
         _exit(1)
     channel.send(wire.Ready())
     calls.serve(handler)

@@ -1,0 +1,73 @@
+# Two images, `--target cpu` and `--target cuda`. `make image` has the flags that SageMaker needs.
+# torch's wheels bring their own CUDA and the host brings the driver, so both have the same base.
+ARG BASE=debian:bookworm-slim
+
+FROM ${BASE} AS python
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends ca-certificates python3 \
+ && rm -rf /var/lib/apt/lists/*
+
+FROM python AS toolchain
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends g++ python3-dev python3-venv \
+ && python3 -m venv /opt/rollserve
+# For builds behind a mirror. No stage that has these is shipped.
+ARG PIP_CERT PIP_FIND_LINKS PIP_INDEX_URL
+ENV PATH=/opt/rollserve/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 \
+    PIP_CERT=$PIP_CERT PIP_FIND_LINKS=$PIP_FIND_LINKS PIP_INDEX_URL=$PIP_INDEX_URL
+COPY container/requirements*.txt /pins/
+
+# The kernels are compiled for every instruction set, so the image suits any host of its platform.
+FROM toolchain AS wheel
+COPY CMakeLists.txt LICENSE README.md pyproject.toml /source/
+COPY serving /source/serving
+RUN pip wheel --no-deps --wheel-dir /wheel /source \
+ && python -m zipfile --list /wheel/*.whl | grep kernels/cpu/_baseline
+
+FROM toolchain AS cpu-packages
+# The usual wheel of torch brings gigabytes of CUDA.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --no-deps --constraint /pins/requirements.txt ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch \
+ && pip install --no-deps --requirement /pins/requirements.txt \
+ && pip check
+
+FROM toolchain AS cuda-packages
+ARG EXTRAS
+# torch pins its own CUDA libraries and Triton. vLLM has to be free to move the other pins.
+RUN pip install --requirement /pins/requirements.txt \
+ && if [ -n "$EXTRAS" ]; then pip install --requirement /pins/requirements-extras.txt; fi \
+ && python -c 'import torch; assert torch.version.cuda == "13.0", "the tag says cu130"'
+
+FROM python AS runtime
+LABEL org.opencontainers.image.title=rollserve \
+      org.opencontainers.image.licenses=Apache-2.0 \
+      com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true \
+      com.amazonaws.sagemaker.capabilities.multi-models=true
+# On SageMaker, only /tmp is sure to be writable.
+ENV PATH=/opt/rollserve/bin:$PATH \
+    XDG_CACHE_HOME=/tmp/.cache \
+    TORCHINDUCTOR_CACHE_DIR=/tmp/.cache/torchinductor \
+    PYTHONDONTWRITEBYTECODE=1 \
+    HF_HUB_DISABLE_TELEMETRY=1
+WORKDIR /opt/ml/model
+COPY container/entrypoint /usr/local/bin/
+EXPOSE 8080
+ENTRYPOINT ["entrypoint"]
+CMD ["serve"]
+
+FROM runtime AS cuda
+# Triton compiles a launcher in C for each kernel, at run time.
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev \
+ && rm -rf /var/lib/apt/lists/*
+ENV NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    TRITON_CACHE_DIR=/tmp/.cache/triton \
+    CUDA_CACHE_PATH=/tmp/.cache/cuda \
+    VLLM_NO_USAGE_STATS=1
+COPY --from=cuda-packages /opt/rollserve /opt/rollserve
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir --no-index /wheel/*.whl
+
+FROM runtime AS cpu
+COPY --from=cpu-packages /opt/rollserve /opt/rollserve
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir --no-index /wheel/*.whl

@@ -1,0 +1,188 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Description: rollserve as an inference component that scales to zero, named after its stack
+
+Parameters:
+  Image:
+    Type: String
+    Description: What `make push` printed
+  Role:
+    Type: String
+    Description: The execution role's ARN, from foundation.yaml
+  ModelId:
+    Type: String
+    Description: A Hub id, or an s3:// prefix or archive that the role may read
+  InstanceType:
+    Type: String
+    Default: ml.g5.2xlarge
+  InferenceAmiVersion:
+    Type: String
+    Default: al2023-ami-sagemaker-inference-gpu-4-1
+    Description: Empty on a CPU. For the cu130 image, al2023-ami-sagemaker-inference-gpu-4-1
+  MaxInstances:
+    Type: Number
+    Default: 4
+    MinValue: 1
+  TargetConcurrency:
+    Type: Number
+    Default: 16
+    MinValue: 1
+    Description: Open requests for each copy of the model. Keep it under the batch size, 32 by default
+  AlarmTopic:
+    Type: String
+    Default: ""
+    Description: The ARN of an SNS topic to tell, if any
+  MemoryInMb:
+    Type: Number
+    Default: 16384
+    Description: Host memory for each copy
+  Gpus:
+    Type: Number
+    Default: 1
+    AllowedValues: [0, 1]
+
+Conditions:
+  HasAmi: !Not [!Equals [!Ref InferenceAmiVersion, ""]]
+  HasTopic: !Not [!Equals [!Ref AlarmTopic, ""]]
+  HasGpu: !Not [!Equals [!Ref Gpus, "0"]]
+
+# The model and the config have no names, so that CloudFormation can replace them.
+Resources:
+  Model:
+    Type: AWS::SageMaker::Model
+    Properties:
+      ExecutionRoleArn: !Ref Role
+      PrimaryContainer:
+        Image: !Ref Image
+        Environment:
+          HF_MODEL_ID: !Ref ModelId
+
+  Config:
+    Type: AWS::SageMaker::EndpointConfig
+    Properties:
+      ExecutionRoleArn: !Ref Role
+      ProductionVariants:
+        - VariantName: AllTraffic
+          InstanceType: !Ref InstanceType
+          InitialInstanceCount: 1
+          InferenceAmiVersion: !If [HasAmi, !Ref InferenceAmiVersion, !Ref AWS::NoValue]
+          RoutingConfig:
+            RoutingStrategy: LEAST_OUTSTANDING_REQUESTS
+          ManagedInstanceScaling:
+            Status: ENABLED
+            MinInstanceCount: 0
+            MaxInstanceCount: !Ref MaxInstances
+
+  Endpoint:
+    Type: AWS::SageMaker::Endpoint
+    Properties:
+      EndpointName: !Ref AWS::StackName
+      EndpointConfigName: !GetAtt Config.EndpointConfigName
+
+  Component:
+    Type: AWS::SageMaker::InferenceComponent
+    Properties:
+      InferenceComponentName: !Ref AWS::StackName
+      EndpointName: !GetAtt Endpoint.EndpointName
+      VariantName: AllTraffic
+      RuntimeConfig:
+        CopyCount: 1
+      Specification:
+        ModelName: !GetAtt Model.ModelName
+        StartupParameters:
+          ContainerStartupHealthCheckTimeoutInSeconds: 1200
+        ComputeResourceRequirements:
+          MinMemoryRequiredInMb: !Ref MemoryInMb
+          NumberOfAcceleratorDevicesRequired: !If [HasGpu, !Ref Gpus, !Ref AWS::NoValue]
+
+  Capacity:
+    Type: AWS::ApplicationAutoScaling::ScalableTarget
+    DependsOn: Component
+    Properties:
+      ServiceNamespace: sagemaker
+      ResourceId: !Sub inference-component/${AWS::StackName}
+      ScalableDimension: sagemaker:inference-component:DesiredCopyCount
+      MinCapacity: 0
+      MaxCapacity: !Ref MaxInstances
+
+  # Not by invocations, which count a long reply and a short one alike.
+  ScaleOnConcurrency:
+    Type: AWS::ApplicationAutoScaling::ScalingPolicy
+    Properties:
+      PolicyName: concurrency
+      PolicyType: TargetTrackingScaling
+      ScalingTargetId: !Ref Capacity
+      TargetTrackingScalingPolicyConfiguration:
+        TargetValue: !Ref TargetConcurrency
+        ScaleOutCooldown: 120
+        ScaleInCooldown: 600
+        PredefinedMetricSpecification:
+          PredefinedMetricType: SageMakerInferenceComponentConcurrentRequestsPerCopyHighResolution
+
+  # With no copies there is no concurrency to track, so the first refused request wakes one.
+  Wake:
+    Type: AWS::ApplicationAutoScaling::ScalingPolicy
+    Properties:
+      PolicyName: wake
+      PolicyType: StepScaling
+      ScalingTargetId: !Ref Capacity
+      StepScalingPolicyConfiguration:
+        AdjustmentType: ChangeInCapacity
+        MetricAggregationType: Maximum
+        Cooldown: 600
+        StepAdjustments:
+          - {MetricIntervalLowerBound: 0, ScalingAdjustment: 1}
+
+  WakeAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: A request came while no copy was running
+      Namespace: AWS/SageMaker
+      MetricName: NoCapacityInvocationFailures
+      Dimensions:
+        - {Name: InferenceComponentName, Value: !Ref AWS::StackName}
+      Statistic: Sum
+      Period: 60
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Wake]
+
+  ErrorAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Workers are dying, or the queue is full
+      Namespace: AWS/SageMaker
+      MetricName: Invocation5XXErrors
+      Dimensions:
+        - {Name: InferenceComponentName, Value: !Ref AWS::StackName}
+      Statistic: Sum
+      Period: 60
+      EvaluationPeriods: 5
+      DatapointsToAlarm: 2
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopic], !Ref AWS::NoValue]
+
+  LatencyAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Replies take nearly the 60 s that SageMaker allows an unstreamed one
+      Namespace: AWS/SageMaker
+      MetricName: ModelLatency
+      Dimensions:
+        - {Name: InferenceComponentName, Value: !Ref AWS::StackName}
+      ExtendedStatistic: p99
+      Period: 60
+      EvaluationPeriods: 5
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 45000000  # microseconds
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopic], !Ref AWS::NoValue]
+
+Outputs:
+  EndpointName:
+    Value: !GetAtt Endpoint.EndpointName
+  InferenceComponentName:
+    Value: !Ref AWS::StackName

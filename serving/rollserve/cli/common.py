@@ -1,0 +1,43 @@
+"""How commands end: on a failure that we can explain, and on SIGTERM."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from rollserve.errors import StartupError, ToolError
+from rollserve.logs import configure_logging
+
+Region = Annotated[str | None, typer.Option(help="By default, your AWS profile's.")]
+
+
+@contextmanager
+def explaining(*expected: type[Exception], sigterm_status: int = 143) -> Iterator[None]:
+    configure_logging()
+    # So that we clean up; and a container's first process ignores a signal that it does not handle.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(sigterm_status))
+    expected += (StartupError, ToolError)
+    try:
+        yield
+    except expected as error:
+        typer.secho(f"Error: {error}", fg="red", err=True)
+        raise typer.Exit(1) from None
+
+
+@contextmanager
+def calling_aws() -> Iterator[None]:
+    from boto3.exceptions import Boto3Error
+    from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, NoRegionError
+
+    with explaining(Boto3Error, BotoCoreError, ClientError):
+        try:
+            yield
+        except NoRegionError:
+            raise ToolError(
+                "No AWS region is set. Give --region, or set AWS_DEFAULT_REGION."
+            ) from None
+        except NoCredentialsError:
+            raise ToolError("There are no AWS credentials. Set AWS_PROFILE, or log in.") from None

@@ -1,0 +1,107 @@
+"""The commands that load a model."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollserve.cli.common import explaining
+
+_SAGEMAKER_MODEL_ROOT = Path("/opt/ml/models")
+
+Target = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[MODEL]",
+        help="A folder, a model.tar.gz, an s3:// prefix or archive, or a Hub id. "
+        "By default /opt/ml/model, the current folder, or HF_MODEL_ID.",
+        show_default=False,
+    ),
+]
+ModelId = Annotated[str | None, typer.Option(help="Where the weights are: option.model_id.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
+Dtype = Annotated[str | None, typer.Option(help="fp32, fp16 or bf16.")]
+Quantize = Annotated[str | None, typer.Option(help="int8 or int4.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own code.")]
+NoKernels = Annotated[
+    bool,
+    typer.Option(
+        "--disable-custom-kernels",
+        help="Use plain torch ops. The proof does that by itself where ours go wrong.",
+    ),
+]
+
+
+def serve(
+    context: typer.Context,
+    target: Target = None,
+    host: Annotated[str, typer.Option(help="0.0.0.0 opens it to the network.")] = "127.0.0.1",
+    port: Annotated[
+        int,
+        typer.Option(
+            min=0, max=65535, envvar="SAGEMAKER_BIND_TO_PORT", help="0 takes any free one."
+        ),
+    ] = 8080,
+    model_root: Annotated[
+        list[Path] | None,
+        typer.Option(exists=True, file_okay=False, help="Let POST /models load from this folder."),
+    ] = None,
+    model_id: ModelId = None,
+    revision: Revision = None,
+    dtype: Dtype = None,
+    quantize: Quantize = None,
+    trust_remote_code: Trust = False,
+    disable_custom_kernels: NoKernels = False,
+) -> None:
+    """Serve a model, or many."""
+    with explaining(sigterm_status=0):
+        from rollserve.config.locate import Deployment
+        from rollserve.server.run import run
+
+        roots, deployment, flags = model_root or [], None, _flags(context)
+        if os.getenv("SAGEMAKER_MULTI_MODEL", "").lower() == "true":
+            roots = roots or [_SAGEMAKER_MODEL_ROOT]
+        if target or model_id or not roots:
+            deployment = Deployment.locate(target, os.environ, flags)
+            deployment.configuration.log()
+        elif flags:
+            flag = min(flags).replace("_", "-")
+            raise typer.BadParameter(
+                f"--{flag} needs a MODEL. For all, set OPTION_{min(flags).upper()}"
+            )
+        run(deployment, roots, host, port)
+
+
+def check(
+    context: typer.Context,
+    target: Target = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON, and not a table.")] = False,
+    model_id: ModelId = None,
+    revision: Revision = None,
+    dtype: Dtype = None,
+    quantize: Quantize = None,
+    trust_remote_code: Trust = False,
+    disable_custom_kernels: NoKernels = False,
+) -> None:
+    """Load and prove a model without serving it. Exits with 1 if serving would fail."""
+    import msgspec
+
+    from rollserve.check import preflight
+    from rollserve.check.table import print_verdict
+
+    with explaining():
+        verdict = preflight.check(target, os.environ, _flags(context))
+    if json:
+        typer.echo(msgspec.json.format(msgspec.json.encode(verdict)))
+    else:
+        print_verdict(verdict)
+    raise typer.Exit(0 if verdict.ok else 1)
+
+
+def _flags(context: typer.Context) -> dict[str, str]:
+    """The options that were given, of those that bear a setting's name."""
+    from rollserve.config.settings import KEYS
+
+    given = {name: value for name, value in context.params.items() if name in KEYS and value}
+    return {name: "true" if value is True else value for name, value in given.items()}

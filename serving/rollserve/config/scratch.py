@@ -1,0 +1,24 @@
+"""A deployment's own temporary folder. The model's may be read-only."""
+
+import shutil
+import tempfile
+import weakref
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+
+class Scratch:
+    """Made on first use. Removed on request, or else when dropped or at exit."""
+
+    _remove: "weakref.finalize[Any, Scratch] | None" = None
+
+    @cached_property
+    def path(self) -> Path:
+        path = Path(tempfile.mkdtemp(prefix="rollserve-")).resolve()
+        self._remove = weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
+        return path
+
+    def remove(self) -> None:
+        if self._remove:
+            self._remove()

@@ -1,0 +1,66 @@
+"""Calls an endpoint, or a local server in the very same way, and gives the reply as text."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import boto3
+from botocore import UNSIGNED
+from botocore.config import Config
+from botocore.exceptions import ClientError, EndpointConnectionError
+
+from rollserve.errors import ToolError
+from rollserve.sagemaker.stream import records
+
+# A retry would generate the reply again, and SageMaker lets a stream run for eight minutes.
+_CONFIG = Config(read_timeout=500, retries={"total_max_attempts": 1})
+
+
+def invoke(target: str, body: bytes, region: str | None, **routing: str | None) -> Iterator[str]:
+    """`routing` is boto3's TargetModel or InferenceComponentName."""
+    call = {"Body": body, "ContentType": "application/json"}
+    call |= {name: value for name, value in routing.items() if value}
+    if re.search(r"[:.]", target):  # which no endpoint's name has
+        url = target if "://" in target else f"http://{target}"
+        url = url.rstrip("/").removesuffix("/invocations")
+        config = _CONFIG.merge(Config(signature_version=UNSIGNED))
+        options, call["EndpointName"] = {"endpoint_url": url, "config": config}, "local"
+        region = "us-east-1"
+    else:
+        options, call["EndpointName"] = {"config": _CONFIG}, target
+    try:
+        runtime = boto3.Session(region_name=region).client("sagemaker-runtime", **options)
+        if "TargetModel" in call:  # SageMaker does not stream from multi-model endpoints
+            chunks = iter([runtime.invoke_endpoint(**call)["Body"].read()])
+        else:
+            events = runtime.invoke_endpoint_with_response_stream(**call)["Body"]
+            chunks = (event["PayloadPart"]["Bytes"] for event in events)
+        yield from _texts(chunks)
+    except EndpointConnectionError:
+        raise ToolError(f"Nothing answers at {target}. Is the server running?") from None
+    except ClientError as error:
+        raise ToolError(error.response.get("OriginalMessage") or str(error)) from None
+    except ValueError as error:
+        raise ToolError(f"Cannot call {target}: {error}") from None
+
+
+def _texts(chunks: Iterator[bytes]) -> Iterator[str]:
+    first = next(filter(None, chunks), b"")
+    chunks = chain([first], chunks)
+    if first.lstrip().startswith((b"{", b"data:")):
+        return map(_text, records(chunks))
+    return codecs.iterdecode(chunks, "utf-8", "replace")  # a user's handler may answer in any form
+
+
+def _text(record: Any) -> str:
+    match record:
+        case {"error": {"message": message}} | {"error": message} if message:
+            raise ToolError(str(message))
+        case {"token": {"text": str(text)}} | {"choices": [{"text": str(text)}]}:
+            return text
+        case {"generated_text": str(text), **rest} if not rest:
+            return text
+    return json.dumps(record, ensure_ascii=False) + "\n"

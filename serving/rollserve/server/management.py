@@ -1,0 +1,68 @@
+"""The `/models` routes, by which SageMaker runs a multi-model endpoint."""
+
+import json
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from rollserve.server.invocation import Invocation, RefusalError, read_body
+from rollserve.server.models import Models
+
+_PAGE = 100
+
+
+def model_routes(models: Models) -> APIRouter:
+    router = APIRouter(prefix="/models", tags=["Multi-model"])
+
+    def describe(name: str) -> dict[str, str]:
+        supervisor = models.find(name)
+        deployment = supervisor.deployment
+        source = deployment.model_dir or deployment.settings.model_id
+        return {
+            "modelName": name,
+            "modelUrl": models.loaded[name].url if name in models.loaded else str(source),
+            "status": {"serving": "READY", "failed": "FAILED"}.get(supervisor.state, "PENDING"),
+        }
+
+    @router.post("")
+    async def load(request: Request) -> dict[str, str]:
+        """`model_name` and `url`, as JSON or in the query. Answers once the model is proved."""
+        try:
+            fields = {
+                **request.query_params,
+                **json.loads(await read_body(request, 1 << 16) or "{}"),
+            }
+            name, url = fields["model_name"], fields["url"]
+            if not (isinstance(name, str) and isinstance(url, str) and name and url):
+                raise TypeError
+            (name + url).encode()  # which a lone surrogate fails
+        except (ValueError, TypeError, KeyError, RecursionError):
+            message = 'Send {"model_name": NAME, "url": FOLDER}, both of them text.'
+            raise RefusalError(400, "BadRequestException", message) from None
+        await models.load(name, url)
+        return {"status": f'Model "{name}" registered.'}
+
+    @router.get("")
+    async def list_models(next_page_token: str = "") -> dict[str, Any]:
+        """In order of name. A page's token is its last name, so loads do not shift the next."""
+        names = [*models.loaded, *(models.first.deployment.names[:1] if models.first else ())]
+        rest = sorted(name for name in names if name > next_page_token)
+        more = {"nextPageToken": rest[_PAGE - 1]} if len(rest) > _PAGE else {}
+        return {"models": list(map(describe, rest[:_PAGE])), **more}
+
+    @router.post("/{name:path}/invoke")
+    async def invoke(name: str, request: Request) -> Response:
+        """As `/invocations`."""
+        return Invocation(models.find(name), "/invocations", request.headers)
+
+    @router.get("/{name:path}")
+    async def get(name: str) -> dict[str, str]:
+        return describe(name)
+
+    @router.delete("/{name:path}")
+    async def unload(name: str) -> dict[str, str]:
+        """Answers once the model's memory is free."""
+        await models.unload(name)
+        return {"status": f'Model or workflow "{name}" unregistered'}
+
+    return router

@@ -1,0 +1,149 @@
+"""The models that a server holds: the one that it started with, and any that it loads later."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollserve.config.locate import Deployment
+from rollserve.errors import NoMemoryError, StartupError
+from rollserve.resources import available_memory, format_bytes
+from rollserve.server.invocation import RefusalError
+from rollserve.server.supervisor import DRAIN_SECONDS, Supervisor
+
+logger = logging.getLogger(__name__)
+
+_WORKER_BYTES = 600 << 20  # Python, torch and transformers, before any weights
+_DEFAULTS = {"OPTION_KV_CACHE_MEMORY_BYTES": "512MiB"}  # a lone model's share would be most of it
+# These name the start-up model, and would put it in the place of every other.
+_NOT_INHERITED = ("HF_MODEL_ID", "OPTION_MODEL_ID", "OPTION_S3URL", "OPTION_SERVED_MODEL_NAME")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    url: str
+    supervisor: Supervisor
+    running: asyncio.Task[None]
+
+
+class Models:
+    def __init__(self, first: Supervisor | None, roots: Sequence[Path]) -> None:
+        self.first = first
+        self.loaded: dict[str, Loaded] = {}
+        self._roots = [root.resolve() for root in roots]
+        self._changing = asyncio.Lock()  # one load at a time, so that each sees what is really free
+        self._running: set[asyncio.Task[None]] = set()  # of those that load and unload too
+
+    @property
+    def num_calls(self) -> int:
+        return sum(supervisor.num_calls for supervisor in self._supervisors())
+
+    def find(self, name: str | None = None) -> Supervisor:
+        names = self.first.deployment.names if self.first else []
+        if name in self.loaded:
+            return self.loaded[name].supervisor
+        if self.first and (name is None or name in names):
+            return self.first
+        if name is None:
+            remedy = "Use /models/NAME/invoke, or boto3's TargetModel"
+            raise RefusalError(400, "BadRequestException", f"No model was named. {remedy}.")
+        remedy = "Load it with POST /models" if self._roots else f"Use {' or '.join(names)}"
+        message = f"Model or workflow not found: {name}. {remedy}."
+        raise RefusalError(404, "ModelNotFoundException", message)
+
+    async def load(self, name: str, url: str) -> None:
+        path = self._permitted(url)
+        async with self._changing:
+            if name in self.loaded or (self.first and name in self.first.deployment.names):
+                message = f"Model {name} is already registered. Unload it first."
+                raise RefusalError(409, "BadRequestException", message)
+            logger.info("Loading %s from %s", name, path)
+            try:
+                self.loaded[name] = loaded = await self._start(url, path)
+            except StartupError as error:
+                logger.error("%s did not load: %s", name, error)
+                code = 507 if isinstance(error, NoMemoryError) else 400
+                raise RefusalError(code, "ModelException", str(error)) from None
+        # One whose workers keep dying is forgotten, so that its 404 has SageMaker load it anew.
+        loaded.running.add_done_callback(lambda _: self._forget(name, loaded))
+
+    async def unload(self, name: str) -> None:
+        """Returns once its requests have ended and its worker, with all its memory, has gone."""
+        if (loaded := self.loaded.pop(name, None)) is None:
+            self.find(name)
+            message = f"{name} is the model that the server started with, and stays."
+            raise RefusalError(403, "BadRequestException", message)
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while loaded.supervisor.num_calls and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        await _end(loaded.running)
+        logger.info("Unloaded %s", name)
+
+    async def stop(self) -> None:
+        await asyncio.gather(*map(_end, self._running))
+
+    def _permitted(self, url: str) -> Path:
+        if not self._roots:
+            message = "This server loads no models on request. Start it with --model-root FOLDER."
+            raise RefusalError(403, "BadRequestException", message)
+        path = Path(os.path.realpath(url.removeprefix("file://").replace("\0", "")))
+        if not any(path.is_relative_to(root) for root in self._roots):
+            message = f"url must be a path under {' or '.join(map(str, self._roots))}."
+            raise RefusalError(403, "BadRequestException", message)
+        if not os.path.exists(path):  # noqa: PTH110, as Path's raises on a name that is too long
+            raise RefusalError(404, "ModelNotFoundException", f"There is nothing at {url}.")
+        return path
+
+    async def _start(self, url: str, path: Path) -> Loaded:
+        self._require_memory(_WORKER_BYTES)
+        environ = {
+            k: v for k, v in (_DEFAULTS | dict(os.environ)).items() if k not in _NOT_INHERITED
+        }
+        deployment = await asyncio.to_thread(Deployment.locate, str(path), environ)
+        deployment.configuration.log()
+        supervisor, ready = Supervisor(deployment), asyncio.Event()
+        running = asyncio.create_task(supervisor.run(ready.set))
+        self._running.add(running)
+        running.add_done_callback(self._running.remove)
+        running.add_done_callback(lambda _: ready.set())
+        try:
+            await ready.wait()
+            if running.cancelled():
+                raise RefusalError(503, "ModelException", "The server is stopping.")
+            if running.done():
+                running.result()
+            self._require_memory(_cache_bytes(supervisor))
+        except BaseException:
+            await _end(running)
+            raise
+        return Loaded(url, supervisor, running)
+
+    def _require_memory(self, wanted: int) -> None:
+        """A KV cache is committed only as it fills, so what others were promised is not free."""
+        free = available_memory() - sum(map(_cache_bytes, self._supervisors()))
+        if wanted > free:
+            raise NoMemoryError(
+                f"It needs {format_bytes(wanted)} more, and {format_bytes(max(free, 0))} is free "
+                "beside the other models and their KV caches. Unload one."
+            )
+
+    def _supervisors(self) -> list[Supervisor]:
+        later = [loaded.supervisor for loaded in self.loaded.values()]
+        return [self.first, *later] if self.first else later
+
+    def _forget(self, name: str, loaded: Loaded) -> None:
+        if self.loaded.get(name) is loaded:
+            del self.loaded[name]
+
+
+def _cache_bytes(supervisor: Supervisor) -> int:
+    report = supervisor.report
+    return report.memory.kv_cache if report and report.memory and report.device == "cpu" else 0
+
+
+async def _end(running: asyncio.Task[None]) -> None:
+    running.cancel()
+    await asyncio.wait([running])

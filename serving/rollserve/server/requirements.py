@@ -1,0 +1,71 @@
+"""Installs a model's requirements.txt for its workers alone.
+
+They go in a virtual environment that also sees ours. So pip fetches no second torch, and whatever
+it replaces is replaced for that model only.
+"""
+
+import asyncio
+import contextlib
+import importlib.util
+import logging
+import os
+import site
+import sys
+import sysconfig
+import venv
+from collections import deque
+from pathlib import Path
+
+from rollserve.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+
+async def python_for(model_dir: Path, scratch: Path) -> Path:
+    """The interpreter that the model's workers should run."""
+    if not (requirements := model_dir / "requirements.txt").is_file():
+        return Path(sys.executable)
+    logger.info("Installing %s", requirements)
+    python = await asyncio.to_thread(_layer, scratch / "venv")
+    options = ["--no-input", "--disable-pip-version-check", "--progress-bar", "off"]
+    if has_wheels := (wheels := model_dir / "requirements").is_dir():
+        options += ["--find-links", str(wheels)]
+    if os.getenv("DJL_OFFLINE", "").lower() == "true":
+        options.append("--no-index" if has_wheels else "--no-deps")
+    pip = await asyncio.create_subprocess_exec(
+        python,
+        *("-m", "pip", "install", *options, "--requirement", str(requirements)),
+        cwd=model_dir,
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        limit=1 << 24,  # an error may list every version of a package on one line
+    )
+    last_lines: deque[str] = deque(maxlen=8)
+    try:
+        assert pip.stdout
+        async for data in pip.stdout:
+            line = data.decode(errors="replace").rstrip()
+            if line and not line.startswith("Requirement already satisfied"):
+                logger.info("pip: %s", line)
+                last_lines.append(line[:500])
+        status = await pip.wait()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            pip.kill()
+    if status:
+        raise StartupError(
+            f"pip could not install {requirements}. Mend it, or put wheels in a requirements/ "
+            "folder beside it and set DJL_OFFLINE=true. pip said:\n" + "\n".join(last_lines)
+        )
+    return python
+
+
+def _layer(folder: Path) -> Path:
+    # `system_site_packages` would give the base interpreter's, and ours may be a venv's.
+    venv.create(folder, symlinks=True, with_pip=importlib.util.find_spec("pip") is None)
+    ours = [path for path in sys.path if path in (*site.getsitepackages(), site.USER_SITE)]
+    packages = sysconfig.get_path("purelib", "posix_prefix", {"base": str(folder)})
+    lines = (f"import site; site.addsitedir({path!r})\n" for path in ours)
+    Path(packages, "zz-rollserve.pth").write_text("".join(lines))
+    return folder / "bin" / "python"
