@@ -66,8 +66,10 @@ ENV NVIDIA_VISIBLE_DEVICES=all \
     CUDA_CACHE_PATH=/tmp/.cache/cuda \
     VLLM_NO_USAGE_STATS=1
 COPY --from=cuda-packages /opt/rollserve /opt/rollserve
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir --no-index /wheel/*.whl
+COPY --from=wheel /wheel /wheel
+RUN pip install --quiet --no-cache-dir --no-index /wheel/*.whl && rm -r /wheel
 
 FROM runtime AS cpu
 COPY --from=cpu-packages /opt/rollserve /opt/rollserve
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir --no-index /wheel/*.whl
+COPY --from=wheel /wheel /wheel
+RUN pip install --quiet --no-cache-dir --no-index /wheel/*.whl && rm -r /wheel

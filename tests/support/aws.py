@@ -9,7 +9,7 @@ from unittest import mock
 
 import boto3
 import httpx
-from moto.sagemaker.models import SageMakerModelBackend
+from moto.sagemaker.models import FakeEndpoint, FakeEndpointConfig, Model, SageMakerModelBackend
 from moto.server import ThreadedMotoServer
 
 from tests.support.server import PATIENCE, ROLLSERVE, Server
@@ -29,6 +29,13 @@ def run(*arguments, env=None, **options):
     return subprocess.run(
         command, capture_output=True, text=True, env=env, timeout=PATIENCE, **options
     )
+
+
+def _without_blanks(resource):
+    """moto describes unset structures as empty. AWS leaves them out, and the SDK counts on that."""
+    describe = resource.response_object.fget
+    tidy = property(lambda self: {key: value for key, value in describe(self).items() if value})
+    return mock.patch.object(resource, "response_object", tidy)
 
 
 class Aws:
@@ -87,6 +94,9 @@ class Aws:
         with (
             ExitStack() as servers,
             mock.patch.object(SageMakerModelBackend, "create_endpoint", create_and_start),
+            _without_blanks(Model),
+            _without_blanks(FakeEndpointConfig),
+            _without_blanks(FakeEndpoint),
         ):
             yield
 
