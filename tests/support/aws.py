@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import time
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -34,8 +35,11 @@ def run(*arguments, env=None, **options):
 def _without_blanks(resource):
     """moto describes unset structures as empty. AWS leaves them out, and the SDK counts on that."""
     describe = resource.response_object.fget
-    tidy = property(lambda self: {key: value for key, value in describe(self).items() if value})
-    return mock.patch.object(resource, "response_object", tidy)
+
+    def tidy(self):  # moto reads its own descriptions too
+        return defaultdict(dict, {key: value for key, value in describe(self).items() if value})
+
+    return mock.patch.object(resource, "response_object", property(tidy))
 
 
 class Aws:
