@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from rollserve.resources import available_memory
 from rollserve.sagemaker.package import package
 from tests.support import tiny
 from tests.support.aws import run
@@ -55,7 +56,10 @@ def test_two_models_answer_each_as_itself_and_leave_no_memory(server, root, tiny
     urls = shutil.copytree(tiny_llama, root / "llama"), root / "falcon.tar.gz"
     for name, url in zip(folders, urls, strict=True):
         assert load(server, name, url).status_code == 200
-    assert listed(server) == list(folders)
+    first = server.http.get("/models?limit=1").json()
+    last = server.http.get(f"/models?limit=1&next_page_token={first['nextPageToken']}").json()
+    assert [model["modelName"] for model in first["models"] + last["models"]] == list(folders)
+    assert "nextPageToken" not in last
     assert server.http.get("/models/llama").json()["modelUrl"] == str(urls[0])
     for name, folder in folders.items():
         expected = {"generated_text": tiny.Oracle(folder).text("Gulls", 30)}
@@ -105,6 +109,14 @@ def test_507_for_want_of_memory_and_400_for_a_broken_model(server, root, tiny_ll
         assert (reply.status_code, reason in reply.text) == (status, True), reply.text
     assert listed(server) == []
     assert psutil.Process(server.process.pid).children() == []
+
+
+def test_caches_that_could_not_all_fill_are_not_all_admitted(server, root, tiny_llama):
+    over_half = f"option.kv_cache_memory_bytes={int(0.6 * available_memory())}"
+    folder = model_folder(shutil.copytree(tiny_llama, root / "roomy"), over_half)
+    assert [load(server, name, folder).status_code for name in "ab"] == [200, 507]
+    assert server.post({"inputs": "Gulls"}, "/models/a/invoke").status_code == 200
+    server.http.delete("/models/a")
 
 
 def test_only_paths_under_the_root_are_loaded(server, root, tmp_path):

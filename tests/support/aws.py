@@ -4,7 +4,6 @@ import os
 import socket
 import subprocess
 import time
-from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -36,8 +35,8 @@ def _without_blanks(resource):
     """moto describes unset structures as empty. AWS leaves them out, and the SDK counts on that."""
     describe = resource.response_object.fget
 
-    def tidy(self):  # moto reads its own descriptions too
-        return defaultdict(dict, {key: value for key, value in describe(self).items() if value})
+    def tidy(self):
+        return {key: None if value == {} else value for key, value in describe(self).items()}
 
     return mock.patch.object(resource, "response_object", property(tidy))
 

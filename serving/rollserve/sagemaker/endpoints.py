@@ -80,10 +80,12 @@ class Endpoints:
                     f"The {_spoken(kind)} {name} was not made by `rollserve deploy`, so nothing "
                     "was deleted. Delete it with the tool that made it."
                 )
-        for kind in found:
+        *others, last = found
+        for kind in others:
             self._delete(kind, name)
         for uri in (tag["Value"] for tag in tags if tag["Key"] == _UPLOAD):
             self._delete_upload(uri)
+        self._delete(last, name)  # whose tag is the only record of the upload
 
     def _call(self, verb: str, kind: str, name: str, **arguments: Any) -> Any:
         method = getattr(self._sagemaker, f"{verb}_{kind}")

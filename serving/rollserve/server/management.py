@@ -4,11 +4,10 @@ import json
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from pydantic import PositiveInt
 
 from rollserve.server.invocation import Invocation, RefusalError, read_body
 from rollserve.server.models import Models
-
-_PAGE = 100
 
 
 def model_routes(models: Models) -> APIRouter:
@@ -43,12 +42,12 @@ def model_routes(models: Models) -> APIRouter:
         return {"status": f'Model "{name}" registered.'}
 
     @router.get("")
-    async def list_models(next_page_token: str = "") -> dict[str, Any]:
+    async def list_models(next_page_token: str = "", limit: PositiveInt = 100) -> dict[str, Any]:
         """In order of name. A page's token is its last name, so loads do not shift the next."""
         names = [*models.loaded, *(models.first.deployment.names[:1] if models.first else ())]
         rest = sorted(name for name in names if name > next_page_token)
-        more = {"nextPageToken": rest[_PAGE - 1]} if len(rest) > _PAGE else {}
-        return {"models": list(map(describe, rest[:_PAGE])), **more}
+        more = {"nextPageToken": rest[limit - 1]} if len(rest) > limit else {}
+        return {"models": list(map(describe, rest[:limit])), **more}
 
     @router.post("/{name:path}/invoke")
     async def invoke(name: str, request: Request) -> Response:
