@@ -13,11 +13,11 @@ _SLAB_BYTES = 64 << 20
 _ALIGNMENT = 64
 
 
-def huge_pages(size: int) -> Tensor:
+def huge_pages(size: int, after: int = 0) -> Tensor:
     """Zero bytes. The system commits a page on first use, so a cache costs only what it holds."""
     memory = mmap.mmap(-1, size or 1, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(AttributeError, OSError):  # not Linux, or turned off
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # not Linux, off, or too short
+        memory.madvise(mmap.MADV_HUGEPAGE, after)
     return torch.frombuffer(memory, dtype=torch.uint8)[:size]
 
 

@@ -1,6 +1,7 @@
 """Two things that the kernels share with torch in one process: OpenMP's threads, and the heap."""
 
 import ctypes
+import gc
 from typing import Any
 
 import torch
@@ -27,6 +28,9 @@ def dismiss_openmp_threads() -> None:
 
 def keep_freed_memory() -> None:
     """A step frees what the next allocates. Handed back, its pages would fault in each time."""
+    if malloc_trim := _symbol("malloc_trim"):  # but not what loading and the proof have freed
+        gc.collect()
+        malloc_trim(0)
     if mallopt := _symbol("mallopt"):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -149,7 +149,8 @@ class PagedAttention:
         self.allocate(0)
 
     def allocate(self, num_blocks: int) -> None:
-        memory = huge_pages(num_blocks * self.bytes_per_block).view(torch.float32)
+        # Each layer's last huge page is partly unused, so they start where that is a small share.
+        memory = huge_pages(num_blocks * self.bytes_per_block, after=6 << 20).view(torch.float32)
         pages = memory.view(num_blocks, *self._block).numpy()
         self._kernel = self._kernels.Attention(pages, *self._arguments)
 
