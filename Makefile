@@ -7,7 +7,7 @@ DEVICE ?= cpu
 PLATFORM ?= linux/amd64
 ENGINE ?= $(shell docker info >/dev/null 2>&1 && echo docker || echo podman)
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
-TAG ?= $(VERSION)-$(if $(filter cuda,$(DEVICE)),$(if $(EXTRAS),extras-)cu130,cpu)
+TAG ?= $(VERSION)-$(if $(findstring arm64,$(PLATFORM)),arm64-)$(if $(filter cuda,$(DEVICE)),$(if $(EXTRAS),extras-)cu130,cpu)
 # SageMaker takes a Docker v2 manifest, and neither an OCI one nor an index with attestations.
 BUILD_docker := buildx build --provenance=false --sbom=false --output type=docker,oci-mediatypes=false
 BUILD_podman := build --format docker

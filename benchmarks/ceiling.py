@@ -37,7 +37,7 @@ class Machine:
         )
 
         def best(*ways: Callable[[], object]) -> float:
-            return min(min(timeit.repeat(way, number=1, repeat=30)) for way in ways)
+            return min(min(timeit.repeat(way, number=1, repeat=200)) for way in ways)
 
         read = best(tall.sum, lambda: packed_tall(square[:1]))
         multiply = best(lambda: square @ square, lambda: packed_square(square))

@@ -62,7 +62,7 @@ def speculation(model: Model) -> str:
 def batches(model: Model) -> str:
     def milliseconds(server: Running, size: int) -> float:
         timings = measure(server.url, Workload("batch", size, size, (2, 2), (32, 32))).timings
-        return 1000 * min(t.last_token - t.first_token for t in timings) / 31
+        return 1000 * statistics.median(t.last_token - t.first_token for t in timings) / 31
 
     with servers.rollserve(model, max_rolling_batch_size=max(BATCH_SIZES)) as server:
         steps = [min(milliseconds(server, size) for _ in range(2)) for size in BATCH_SIZES]

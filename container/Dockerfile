@@ -49,6 +49,7 @@ ENV PATH=/opt/rollserve/bin:$PATH \
     TORCHINDUCTOR_CACHE_DIR=/tmp/.cache/torchinductor \
     PYTHONDONTWRITEBYTECODE=1 \
     HF_HUB_DISABLE_TELEMETRY=1
+RUN mkdir --mode 1777 /tmp/.cache
 WORKDIR /opt/ml/model
 COPY container/entrypoint /usr/local/bin/
 EXPOSE 8080

@@ -1,10 +1,13 @@
 """Every native family against transformers, and against itself in any company."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
 from rollserve.backends.native.decoder import Decoder
+from rollserve.engine.runner import Chunk
 from rollserve.kernels.base import Batch, Span
 from rollserve.kernels.cpu import instruction_sets
 from rollserve.kernels.plain import PlainOps
@@ -64,3 +67,17 @@ def test_the_plain_ops_keep_to_their_device(folder):
     logits = decoder(ids, Batch.of([Span(0, 20, [0, 1]), Span(3, 4, [2])], meta), rows)
     assert (logits.device, logits.dtype) == (meta, torch.bfloat16)
     assert logits.shape == (2, tiny.VOCAB_SIZE)
+
+
+def test_a_step_that_fails_halfway_leaves_nothing_queued(tiny_llama):
+    runner = native_runner(tiny_llama, make_ops())
+    ours, theirs = random_prompts([9, 9], tiny.VOCAB_SIZE)
+    runner.run([Chunk("ours", ours[:8], 0, 9, [1], False)])
+    last = [Chunk("ours", ours[8:], 8, 9, [1], True)]
+    expected = runner.run(last).copy()
+    with (
+        mock.patch.object(runner._decoder, "head", side_effect=MemoryError),
+        pytest.raises(MemoryError),
+    ):
+        runner.run([Chunk("theirs", theirs, 0, 9, [1], True)])  # which would overwrite our block
+    np.testing.assert_array_equal(runner.run(last), expected)

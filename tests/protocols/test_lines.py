@@ -7,6 +7,7 @@ import pytest
 
 from rollserve.messages import Input
 from rollserve.protocols.respond import respond
+from tests.support.aws import run
 from tests.support.proving import engine_for
 from tests.support.server import Server
 
@@ -41,9 +42,20 @@ def test_a_line_out_for_each_line_in_and_a_bad_one_fails_alone(server, oracle):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_people_save_it_in_either_schema(server, oracle, encoding):
     openai = json.dumps({"prompt": "Gulls", "max_tokens": 4, "temperature": 0})
-    first, second = transform(server, f"{line('Café')}\r\n{openai}\r\n\r\n".encode(encoding))
+    first, second = transform(server, f"{line('Café')}\r\n{openai}\r\n".encode(encoding))
     assert first["generated_text"] == oracle.text("Café", 4)
     assert second["choices"][0]["text"] == oracle.text("Gulls", 4)
+
+
+def test_a_payload_cut_after_a_blank_line_does_not_shift_the_next(server):
+    assert ["error" in reply for reply in transform(server, f"{line('a')}\n\n")] == [False, True]
+
+
+def test_the_command_line_sends_a_file_of_lines(server, oracle, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text(f"{{\n{line('Gulls')}\n")
+    bad, good = run("invoke", server.url, "--body", tmp_path / "prompts.jsonl").stdout.splitlines()
+    assert "error" in json.loads(bad)
+    assert json.loads(good) == {"generated_text": oracle.text("Gulls", 4)}
 
 
 def test_lines_share_the_batch_and_are_cancelled_together(tiny_llama):

@@ -8,6 +8,7 @@ from moto.sagemaker.models import SageMakerModelBackend
 from typer.testing import CliRunner
 
 from rollserve.cli import app
+from rollserve.sagemaker.endpoints import Endpoints
 from tests.support import tiny
 from tests.support.aws import BUCKET, REPOSITORY, ROLE, free_port, run
 from tests.support.server import Server, model_folder
@@ -71,6 +72,21 @@ def test_ctrl_c_waits_until_the_endpoint_can_be_deleted(aws, cli, tiny_llama):
     assert (statuses, aws.inventory()) == ([], [])
 
 
+@pytest.mark.parametrize("step", ["model", "endpoint_config", "endpoint"])
+def test_ctrl_c_before_a_creation_is_confirmed(aws, cli, tiny_llama, step):
+    call = Endpoints._call
+
+    def interrupted(self, verb, kind, *arguments, **options):
+        reply = call(self, verb, kind, *arguments, **options)
+        if (verb, kind) == ("create", step):
+            raise KeyboardInterrupt
+        return reply
+
+    with mock.patch.object(Endpoints, "_call", interrupted):
+        assert cli(*DEPLOY, tiny_llama).exit_code == 130
+    assert aws.inventory() == []
+
+
 def test_what_is_not_ours_is_never_replaced_or_deleted(aws, cli, tiny_llama):
     aws.sagemaker.create_model(ModelName="chat", ExecutionRoleArn=ROLE, PrimaryContainer={})
     assert "already a SageMaker model" in cli(*DEPLOY, tiny_llama).stderr
@@ -104,8 +120,19 @@ def test_each_source_and_kind_of_endpoint(aws, cli):
         assert deployed("org/name", *gpu)["InferenceAmiVersion"].endswith(ami)
 
 
-def test_mistakes_are_found_before_anything_is_made(aws, cli, tiny_llama):
+def test_mistakes_are_found_before_anything_is_made(aws, cli, tiny_llama, tmp_path):
+    (tmp_path / "junk.tar.gz").write_text("junk")
+    (tmp_path / "requirements.txt").touch()
+    (tmp_path / "code").mkdir()
+    with tarfile.open(tmp_path / "typo.tgz", "w:gz") as archive:
+        archive.add(model_folder(tmp_path / "code", "option.dtype=fp12"), "code")
     for arguments, reason in (
+        ([tmp_path / "junk.tar.gz"], "not a whole tar archive"),
+        ([tmp_path / "typo.tgz"], "option.dtype='fp12'"),
+        ([tmp_path], "would not be installed"),
+        (["s3://b/m.tar"], "is not a .tar.gz"),
+        (["gpt2", "--image", "rollserve:0.1.0-cpu"], "is in no registry"),
+        (["gpt2", "--instance-type", "ml.c7g.xlarge"], "PLATFORM=linux/arm64"),
         (["./missing"], "does not exist"),
         ([tiny_llama / "config.json"], "is not a .tar.gz"),
         ([tiny_llama, "--bucket", "nowhere"], "Cannot use the bucket"),
@@ -126,8 +153,8 @@ def test_a_package_has_the_files_at_its_root_and_no_secrets(tiny_llama, tmp_path
     for name in ".env", "lib/helper.py", "lib/__pycache__/helper.pyc":
         (folder / name).touch()
     (folder / "config.json").symlink_to(tiny_llama / "config.json")
-    for _ in range(2):  # the second must not pack the first
-        assert run("package", ".", cwd=folder).stdout == "model.tar.gz\n"
+    for name in "earlier.tar.gz", "model.tar.gz":
+        assert run("package", ".", "-o", name, cwd=folder).stdout == f"{name}\n"
     with tarfile.open(folder / "model.tar.gz") as archive:
         assert [(m.name, m.isfile()) for m in archive] == [
             ("config.json", True),
@@ -149,7 +176,7 @@ def test_invoke_prints_a_handlers_own_reply_and_explains_silence(tmp_path):
         return None if inputs.is_empty() else Output().add(inputs.get_as_bytes())
     """
     with Server(model_folder(tmp_path, handler=handler)) as server:
-        for body in '{"answer": "é"}', "plain\n\nwords", "1\nand more":
+        for body in '{"answer": "é"}', "plain\n\nwords", "1\nand more", "{not JSON}":
             assert run("invoke", server.url, "--body", "-", input=body).stdout == body + "\n"
     assert "Nothing answers" in run("invoke", f"http://127.0.0.1:{free_port()}", "Hello").stderr
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from rollserve import framing
 from rollserve.cli.common import Region, calling_aws, explaining
 
 
@@ -20,7 +21,7 @@ def invoke(
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
     body: Annotated[
         typer.FileBinaryRead | None,
-        typer.Option(help="A whole request, in place of a prompt. - is stdin."),
+        typer.Option(help="A whole request, or a .jsonl of them. - is stdin."),
     ] = None,
     target_model: Annotated[str | None, typer.Option(help="Of a multi-model endpoint.")] = None,
     component: Annotated[str | None, typer.Option(help="An inference component's name.")] = None,
@@ -36,10 +37,11 @@ def invoke(
     parameters = {"max_new_tokens": max_new_tokens, "temperature": temperature}
     request = dumps({"inputs": prompt, "parameters": parameters, "stream": True}).encode()
     routing = {"TargetModel": target_model, "InferenceComponentName": component}
-    last = "\n"
+    lines = str(getattr(body, "name", "")).endswith((".jsonl", ".ndjson"))
+    kind, last = framing.JSON_LINES if lines else framing.JSON, "\n"
     with calling_aws():
         try:
-            for text in invoke(target, body.read() if body else request, region, **routing):
+            for text in invoke(target, body.read() if body else request, kind, region, **routing):
                 typer.echo(text, nl=False)
                 last = text or last
         finally:

@@ -91,21 +91,31 @@ def stage(source: str, base: Path, scratch: Scratch) -> Path | None:
     if (path := base / Path(source).expanduser()).is_dir():
         return _unwrap(path.resolve(), scratch)
     if path.is_file() and is_archive(source):
-        return _unwrap(_unpacked(path, scratch), scratch, archives=False)
+        return descend(_unpacked(path, scratch))
     if path.exists():
         raise StartupError(f"{source} is a file. Give the model's folder, or a .tar.gz of it.")
     return None
 
 
-def _unwrap(folder: Path, scratch: Scratch, archives: bool = True) -> Path:
-    """An archive is often made of the model's folder, and a training job leaves only an archive."""
-    if holds_a_model(folder):
+def _unwrap(folder: Path, scratch: Scratch) -> Path:
+    """A training job leaves a folder with only an archive in it."""
+    if not holds_a_model(folder) and not _models_in(folder):
+        packed = [path for path in folder.glob("[!.]*") if is_archive(path.name) and path.is_file()]
+        if len(packed) == 1:
+            folder = _unpacked(packed[0], scratch)
+    return descend(folder)
+
+
+def descend(folder: Path) -> Path:
+    """An archive is often made of the model's folder, and not of its contents."""
+    if holds_a_model(folder) or len(inner := _models_in(folder)) != 1:
         return folder
-    inner = _models_in(folder)
-    packed = [child for child in folder.glob("[!.]*") if is_archive(child.name) and child.is_file()]
-    if archives and not inner and len(packed) == 1:
-        return _unwrap(_unpacked(packed[0], scratch), scratch, archives=False)
-    return inner[0] if len(inner) == 1 else folder
+    if (folder / "requirements.txt").exists() and not (inner[0] / "requirements.txt").exists():
+        raise StartupError(
+            f"The model is in {inner[0].name}/, so the requirements.txt beside that folder would "
+            "not be installed. Move it inside."
+        )
+    return inner[0]
 
 
 def _models_in(folder: Path) -> list[Path]:

@@ -133,6 +133,9 @@ class Ops(Protocol):
     def tensor(self, rows: Rows) -> Tensor:
         """Waits for every op that has been called."""
 
+    def discard(self) -> None:
+        """Forgets the ops that have been called and have not run."""
+
     def select(self, x: Rows, indices: Tensor) -> Rows: ...
 
     def linear(

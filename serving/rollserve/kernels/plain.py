@@ -44,6 +44,9 @@ class PlainOps:
     def tensor(self, rows: Tensor) -> Tensor:
         return rows
 
+    def discard(self) -> None:
+        pass
+
     def select(self, x: Tensor, indices: Tensor) -> Tensor:
         return x.index_select(0, indices)
 

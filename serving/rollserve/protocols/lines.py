@@ -32,13 +32,13 @@ def is_lines(data: bytes, content_type: str) -> bool:
         json.loads(data)
     except (ValueError, RecursionError):
         return True
-    return len(_split(data)) == 1  # or else it is one request, indented
+    return len(_split(data.strip())) == 1  # or else it is one request, indented
 
 
 def _split(data: bytes) -> list[bytes]:
     if (encoding := json.detect_encoding(data)) not in ("utf-8", "utf-8-sig"):
         data = data.decode(encoding, errors="replace").encode()
-    return data.rstrip().splitlines() or [b""]
+    return data.splitlines() or [b""]
 
 
 class Lines:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
@@ -17,9 +16,10 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from rollserve.config.locate import is_s3
+from rollserve.config.locate import is_s3, stage
+from rollserve.config.scratch import Scratch
 from rollserve.errors import ToolError
-from rollserve.sagemaker.package import package
+from rollserve.sagemaker.package import check_folder, package
 from rollserve.sagemaker.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,9 @@ class Endpoints:
 
     def deploy(self, plan: Plan) -> None:
         """Returns once it is in service. On any failure, Ctrl-C too, removes what it made."""
-        name, tags, began = plan.name, [_OURS], time.time()
+        name, began = plan.name, time.time()
+        attempt = {"Key": "rollserve-attempt", "Value": uuid4().hex[:12]}
+        tags = [_OURS, attempt]
         if taken := next((kind for kind in _KINDS if self._describe(kind, name)), None):
             raise ToolError(
                 f"There is already a SageMaker {_spoken(taken)} named {name}. Choose another "
@@ -49,23 +51,28 @@ class Endpoints:
             uri = plan.model if is_s3(plan.model) else None
             if plan.local and plan.bucket:
                 bucket = plan.bucket.removeprefix("s3://").rstrip("/")
-                uri = f"s3://{bucket}/rollserve/{name}/{uuid4().hex[:8]}/model.tar.gz"
-                self._upload(plan.local, uri)
-                on_failure(partial(self._delete_upload, uri))
-                tags = [_OURS, {"Key": _UPLOAD, "Value": uri}]
+                uri = f"s3://{bucket}/rollserve/{name}/{attempt['Value']}/model.tar.gz"
+                with self._packed(plan.local, _location(uri)["Bucket"]) as archive:
+                    logger.info("Uploading to %s", uri)
+                    on_failure(partial(self._delete_upload, uri))
+                    self._client("s3").upload_file(str(archive), **_location(uri))
+                tags.append({"Key": _UPLOAD, "Value": uri})
+            elif uri is None:
+                logger.info("No folder is named %s, so it is taken for a Hub id", plan.model)
             for kind, arguments in {
                 "model": {"ExecutionRoleArn": plan.role, "PrimaryContainer": plan.container(uri)},
                 "endpoint_config": plan.endpoint_config(),
                 "endpoint": {"EndpointConfigName": name},
             }.items():
                 logger.info("Creating the %s %s", _spoken(kind), name)
+                # First, since a call that fails here may have succeeded there.
+                on_failure(partial(self._delete_if_tagged, kind, name, attempt))
                 self._call("create", kind, name, Tags=tags, **arguments)
-                on_failure(partial(self._delete, kind, name))
             endpoint = self._settle(name)
             if (status := endpoint.get("EndpointStatus", "gone")) != "InService":
                 reason = endpoint.get("FailureReason", "SageMaker gives no reason.")
                 raise ToolError(f"{name} is {status}: {reason}{self._log_tail(name, began)}")
-        logger.info("%s is in service. Try: rollserve invoke %s Hello", name, name)
+        logger.info("%s is in service. %s", name, plan.how_to_call())
 
     def delete(self, name: str) -> None:
         """Whichever parts are there, so that it also finishes a job that was cut short."""
@@ -74,8 +81,7 @@ class Endpoints:
             region = self._sagemaker.meta.region_name
             raise ToolError(f"There is no endpoint named {name} in {region}. Check --region.")
         for kind, about in found.items():
-            tags = self._sagemaker.list_tags(ResourceArn=about[f"{_KINDS[kind]}Arn"])["Tags"]
-            if _OURS not in tags:
+            if _OURS not in (tags := self._tags(kind, about)):
                 raise ToolError(
                     f"The {_spoken(kind)} {name} was not made by `rollserve deploy`, so nothing "
                     "was deleted. Delete it with the tool that made it."
@@ -99,6 +105,13 @@ class Endpoints:
                 return {}
             raise
 
+    def _tags(self, kind: str, about: dict[str, Any]) -> list[dict[str, str]]:
+        return list(self._sagemaker.list_tags(ResourceArn=about[f"{_KINDS[kind]}Arn"])["Tags"])
+
+    def _delete_if_tagged(self, kind: str, name: str, tag: dict[str, str]) -> None:
+        if (about := self._describe(kind, name)) and tag in self._tags(kind, about):
+            self._delete(kind, name)
+
     def _settle(self, name: str) -> dict[str, Any]:
         began, pause = time.monotonic(), 1
         while (about := self._describe("endpoint", name)).get("EndpointStatus") in _UNSETTLED:
@@ -115,17 +128,21 @@ class Endpoints:
         if kind == "endpoint":  # until it has gone it needs its model's role, and holds its name
             self._settle(name)
 
-    def _upload(self, source: Path, uri: str) -> None:
-        s3, location = self._client("s3"), _location(uri)
+    @contextmanager
+    def _packed(self, source: Path, bucket: str) -> Iterator[Path]:
         try:
-            s3.head_bucket(Bucket=location["Bucket"])  # before minutes of packing
+            self._client("s3").head_bucket(Bucket=bucket)  # before minutes of packing
         except ClientError as error:
-            raise ToolError(f"Cannot use the bucket {location['Bucket']}: {error}") from None
-        with TemporaryDirectory(prefix="rollserve-") as scratch:
+            raise ToolError(f"Cannot use the bucket {bucket}: {error}") from None
+        scratch = Scratch()
+        try:
             if source.is_dir():
-                package(source, source := Path(scratch, "model.tar.gz"))
-            logger.info("Uploading to %s", uri)
-            s3.upload_file(str(source), **location)
+                package(source, source := scratch.path / "model.tar.gz")
+            elif unpacked := stage(str(source), Path.cwd(), scratch):
+                check_folder(unpacked)
+            yield source
+        finally:
+            scratch.remove()
 
     def _delete_upload(self, uri: str) -> None:
         logger.info("Deleting %s", uri)
@@ -150,8 +167,9 @@ def _undoing(name: str) -> Iterator[Callable[[Callable[[], None]], None]]:
     steps: list[Callable[[], None]] = []
     try:
         yield steps.append
-    except BaseException:
+    except BaseException as failure:
         if steps:
+            logger.error("%s", str(failure) or "Interrupted")  # now, as undoing takes minutes
             logger.warning("Undoing. If this is cut short, finish with: rollserve delete %s", name)
         try:
             for step in reversed(steps):

@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, tee
 from typing import Any
 
 import boto3
@@ -12,6 +12,7 @@ from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import ClientError, EndpointConnectionError
 
+from rollserve import framing
 from rollserve.errors import ToolError
 from rollserve.sagemaker.stream import records
 
@@ -19,9 +20,11 @@ from rollserve.sagemaker.stream import records
 _CONFIG = Config(read_timeout=500, retries={"total_max_attempts": 1})
 
 
-def invoke(target: str, body: bytes, region: str | None, **routing: str | None) -> Iterator[str]:
+def invoke(
+    target: str, body: bytes, content_type: str, region: str | None, **routing: str | None
+) -> Iterator[str]:
     """`routing` is boto3's TargetModel or InferenceComponentName."""
-    call = {"Body": body, "ContentType": "application/json"}
+    call = {"Body": body, "ContentType": content_type}
     call |= {name: value for name, value in routing.items() if value}
     if re.search(r"[:.]", target):  # which no endpoint's name has
         url = target if "://" in target else f"http://{target}"
@@ -38,7 +41,7 @@ def invoke(target: str, body: bytes, region: str | None, **routing: str | None) 
         else:
             events = runtime.invoke_endpoint_with_response_stream(**call)["Body"]
             chunks = (event["PayloadPart"]["Bytes"] for event in events)
-        yield from _texts(chunks)
+        yield from _texts(chunks) if content_type == framing.JSON else _raw(chunks)
     except EndpointConnectionError:
         raise ToolError(f"Nothing answers at {target}. Is the server running?") from None
     except ClientError as error:
@@ -48,11 +51,18 @@ def invoke(target: str, body: bytes, region: str | None, **routing: str | None) 
 
 
 def _texts(chunks: Iterator[bytes]) -> Iterator[str]:
-    first = next(filter(None, chunks), b"")
-    chunks = chain([first], chunks)
-    if first.lstrip().startswith((b"{", b"data:")):
-        return map(_text, records(chunks))
-    return codecs.iterdecode(chunks, "utf-8", "replace")  # a user's handler may answer in any form
+    chunks, again = tee(chunks)
+    parsed = records(chunks)
+    try:
+        first = next(parsed, None)
+    except ValueError:
+        first = None
+    # A user's handler may answer in any form.
+    yield from map(_text, chain([first], parsed)) if isinstance(first, dict) else _raw(again)
+
+
+def _raw(chunks: Iterator[bytes]) -> Iterator[str]:
+    return codecs.iterdecode(chunks, "utf-8", "replace")
 
 
 def _text(record: Any) -> str:

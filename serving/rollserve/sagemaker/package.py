@@ -5,7 +5,9 @@ import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from rollserve.config.locate import holds_a_model, why_not_a_model
+from rollserve.config.archive import is_archive
+from rollserve.config.locate import descend, holds_a_model, why_not_a_model
+from rollserve.config.settings import Settings
 from rollserve.config.sources import Configuration
 from rollserve.errors import ToolError
 from rollserve.logs import progress
@@ -18,18 +20,19 @@ def package(folder: Path, archive: Path) -> None:
     """Links are replaced by what they point to, since the Hub's cache is made of them."""
     if not folder.is_dir():
         raise ToolError(f"{folder} is not a folder. Give the one with the model's files.")
-    if not holds_a_model(folder):
-        inner = [child for child in folder.glob("[!.]*") if holds_a_model(child)]
-        if len(inner) != 1:
-            raise ToolError(why_not_a_model(folder))
-        folder = inner[0]
-    configuration = Configuration.gather(folder, {})
-    configuration.settings()  # a bad value is better found now than ten minutes into a deployment
-    for warning in configuration.warnings():
-        logger.warning("%s", warning)
+    if not archive.name.endswith((".tar.gz", ".tgz")):
+        raise ToolError(f"{archive} would be a gzipped tar. End its name in .tar.gz.")
+    if (inner := descend(folder)) != folder:
+        logger.info("Packing only %s, which holds the model", folder := inner)
+    model_id = check_folder(folder).model_id
+
+    def wanted(path: Path) -> bool:  # not what an earlier run made
+        return (
+            path.parent != folder or not is_archive(path.name) or path == folder / (model_id or "")
+        )
 
     partial = archive.with_name(f".{archive.name}.partial")
-    files = [path for path in _files(folder, ()) if path.resolve() != archive.resolve()]
+    files = [p for p in _files(folder, ()) if wanted(p) and p.resolve() != archive.resolve()]
     try:
         # Weights hardly compress, so a higher level would cost minutes for nothing.
         with tarfile.open(partial, "w:gz", compresslevel=1, dereference=True) as tar:
@@ -41,6 +44,23 @@ def package(folder: Path, archive: Path) -> None:
     finally:
         partial.unlink(missing_ok=True)
     logger.info("Packed %d files in %s", len(files), format_bytes(archive.stat().st_size))
+
+
+def check_folder(folder: Path) -> Settings:
+    """A mistake is better found now than ten minutes into a deployment."""
+    if not holds_a_model(folder):
+        raise ToolError(why_not_a_model(folder))
+    configuration = Configuration.gather(folder, {})
+    settings = configuration.settings()
+    for warning in configuration.warnings():
+        logger.warning("%s", warning)
+    if (model_id := settings.model_id or "").startswith(
+        ("/", "~", "..")
+    ) and not model_id.startswith("/opt/"):
+        logger.warning(
+            "option.model_id=%s is outside the folder, so the container will lack it.", model_id
+        )
+    return settings
 
 
 def _files(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:

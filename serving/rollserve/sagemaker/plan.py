@@ -1,5 +1,6 @@
 """What a deployment asks of SageMaker: the arguments of its model and its endpoint config."""
 
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from rollserve.config.archive import is_archive
 from rollserve.config.locate import is_hub_id, is_s3
 from rollserve.config.sources import Configuration
 from rollserve.errors import ToolError
+
+logger = logging.getLogger(__name__)
 
 # SageMaker's default host has a driver too old for today's CUDA. By the newest CUDA that each runs:
 _AMIS = {
@@ -45,23 +48,44 @@ class Plan:
             raise ToolError(f"--async-output {self.async_output}: give an s3:// prefix.")
         if self.local and not self.bucket:
             raise ToolError(f"{self.model} must be uploaded. Say where, with --bucket.")
-        if self.local and self.local.is_file() and not self.model.endswith((".tar.gz", ".tgz")):
+        is_file = self.local.is_file() if self.local else is_archive(self.model)
+        if is_file and not self.model.endswith((".tar.gz", ".tgz")):
             raise ToolError(f"{self.model} is not a .tar.gz. Give one, or the model's folder.")
         if not (self.local or is_s3(self.model) or is_hub_id(self.model)):
             raise ToolError(f"{self.model} does not exist, and is not a Hub id or an s3:// URI.")
-        Configuration.gather(None, self.environment).settings()
+        if not re.match(r"[^/]+\.[^/]+/", self.image):
+            raise ToolError(
+                f"--image {self.image} is in no registry. Give what `make push` printed."
+            )
+        graviton = re.match(r"ml\.[a-z]+\d+g", self.instance_type) is not None
+        if self._tag.endswith("cpu") and graviton != ("arm64" in self._tag):
+            platform = "linux/arm64" if graviton else "linux/amd64"
+            raise ToolError(f"{self.instance_type} needs an image made with PLATFORM={platform}.")
         self.ami()
+        configuration = Configuration.gather(None, self.environment)
+        configuration.settings()
+        for warning in configuration.warnings():
+            logger.warning("%s", warning)
 
     @property
     def local(self) -> Path | None:
         return path if (path := Path(self.model).expanduser()).exists() else None
 
+    @property
+    def _tag(self) -> str:
+        return self.image.partition("@")[0].rpartition("/")[2].partition(":")[2]
+
+    def how_to_call(self) -> str:
+        if self.async_output:
+            return "Call it with boto3's invoke_endpoint_async."
+        which = " --target-model ARCHIVE" if self.multi_model else ""
+        return f"Try: rollserve invoke {self.name} Hello{which}"
+
     def ami(self) -> str | None:
         """From the image's tag, which ends in `cpu` or, as torch's do, in the like of `cu130`."""
         if not re.match(r"ml\.[gp]\d", self.instance_type):
             return None
-        tag = self.image.partition("@")[0].rpartition("/")[2].partition(":")[2]
-        if tag.endswith("cpu"):
+        if (tag := self._tag).endswith("cpu"):
             raise ToolError(
                 f"{tag} would leave the GPU of {self.instance_type} idle. Use the CUDA image, or "
                 "a CPU instance such as ml.c6i.2xlarge."

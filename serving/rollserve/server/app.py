@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
@@ -75,6 +76,11 @@ def create_app(models: Models) -> FastAPI:
     @app.exception_handler(RefusalError)
     async def refuse(request: Request, error: RefusalError) -> Response:
         return error.reply.as_response()
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_query(request: Request, error: RequestValidationError) -> Response:
+        message = "; ".join(f"{detail['loc'][-1]}: {detail['msg']}" for detail in error.errors())
+        return Reply.error(400, "BadRequestException", message).as_response()
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:

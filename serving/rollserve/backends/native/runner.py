@@ -33,9 +33,15 @@ class NativeRunner:
             for end, chunk in zip(ends, plan, strict=True)
             for row in range(end - chunk.num_logits, end)
         ]
-        logits = self._decoder(
-            torch.tensor(token_ids, dtype=torch.int32, device=device),
-            Batch.of([Span(chunk.start, chunk.end, chunk.block_table) for chunk in plan], device),
-            torch.tensor(rows, dtype=torch.int32, device=device),
-        )
+        try:
+            logits = self._decoder(
+                torch.tensor(token_ids, dtype=torch.int32, device=device),
+                Batch.of(
+                    [Span(chunk.start, chunk.end, chunk.block_table) for chunk in plan], device
+                ),
+                torch.tensor(rows, dtype=torch.int32, device=device),
+            )
+        except BaseException:
+            self._decoder.ops.discard()  # or the next step would begin with half of this one
+            raise
         return logits.float().cpu().numpy()

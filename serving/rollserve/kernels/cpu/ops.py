@@ -56,6 +56,9 @@ class CpuOps:
     def tensor(self, rows: Rows) -> Tensor:
         return torch.from_numpy(self.stream.result(rows))
 
+    def discard(self) -> None:
+        self.stream.discard()
+
     def select(self, x: Rows, indices: Tensor) -> Rows:
         return self.stream.select(x, indices.numpy())
 

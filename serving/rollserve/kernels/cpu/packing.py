@@ -1,6 +1,8 @@
 """Lays weight matrices out in the panels that `csrc/kernels.h` describes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -43,7 +45,8 @@ def pack_integers(parts: Sequence[Tensor], bits: Bits, lanes: int, arena: Arena)
     panels = arena.zeros((count_panels(parts, lanes), groups, 1 + steps, lanes, 2), torch.int16)
     batch = max(1, _WEIGHTS_AT_ONCE // (2 * lanes * depth))
     batches = zip(*(part.split(batch * 2 * lanes // len(parts)) for part in parts), strict=True)
-    for rows, out in zip(batches, panels.split(batch), strict=True):
+
+    def pack(rows: Sequence[Tensor], out: Tensor) -> None:
         quantized = [quantize(part, bits) for part in rows]
         deal([q.scales for q in quantized], out[:, :, 0].view(torch.bfloat16).permute(0, 3, 2, 1))
         levels = torch.zeros(len(out), 2, lanes, groups, GROUP_SIZE, dtype=torch.int16)
@@ -53,4 +56,18 @@ def pack_integers(parts: Sequence[Tensor], bits: Bits, lanes: int, arena: Arena)
         for field in range(fields):
             bits_of_field = levels[:, field % 2, :, :, :, field // 2] << bits * field
             out[:, :, 1:] |= bits_of_field.permute(0, 2, 3, 1, 4)
+
+    with _whole_jobs_per_thread() as pool:
+        list(pool.map(pack, batches, panels.split(batch)))
     return panels.flatten(1, 2).flatten(2)
+
+
+@contextmanager
+def _whole_jobs_per_thread() -> Iterator[ThreadPoolExecutor]:
+    """OpenMP would have its threads meet after each small op, which crawls on a busy machine."""
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            yield pool
+    finally:
+        torch.set_num_threads(threads)

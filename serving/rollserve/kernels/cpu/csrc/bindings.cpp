@@ -1,5 +1,6 @@
 // The Python face of the kernels. Every size and index is checked here, before its kernel is
-// queued, so that a caller's mistake is a ValueError and never a stray write.
+// queued, so that a caller's mistake is a ValueError and never a stray write. Arrays of indices are
+// not copied, and must stay as they are until the stream has run.
 //
 // An op is a few numbers and counted references to arrays. A queued kernel keeps a copy of its op.
 #include <nanobind/nanobind.h>
@@ -159,9 +160,11 @@ struct Attention {
     const Cache cache = this->cache();
     const int64_t tokens = qkv.count, pairs = cos_sin ? dim(*cos_sin, 2) : 0;
     const int64_t sequences = dim(batch.block_tables, 0), max_blocks = dim(batch.block_tables, 1);
+    const int32_t* cu = batch.cu_seqlens_q.data();
     REQUIRE(qkv.width == (heads + 2 * cache.kv_heads) * head_dim && window >= 0);
     REQUIRE(dim(batch.positions, 0) == tokens && dim(batch.slot_mapping, 0) == tokens);
     REQUIRE(batch.tokens == tokens && dim(batch.cu_seqlens_q, 0) == sequences + 1);
+    REQUIRE(cu[0] == 0 && std::is_sorted(cu, cu + sequences + 1));
     REQUIRE(batch.blocks <= dim(pages, 0) && batch.context <= max_blocks * kBlockSize);
     REQUIRE(!cos_sin || (dim(*cos_sin, 1) == 2 && 2 * pairs <= head_dim));
     REQUIRE(!cos_sin || batch.context <= dim(*cos_sin, 0));
@@ -262,6 +265,7 @@ EXPANDED_MODULE(MODULE_NAME, m) {
   nb::class_<Rows>(m, "Rows").def_static("copy_of", copy_of);
   nb::class_<Stream>(m, "Stream")
       .def(nb::init<>())
+      .def("discard", [](Stream& stream) { stream = {}; })
       .def("select", ::rollserve::select)
       .def("result", result);
   nb::class_<Batch>(m, "Batch").def(nb::init<Indices, Indices, Indices, Array<int32_t, 2>>());

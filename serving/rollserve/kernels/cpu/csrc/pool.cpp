@@ -3,8 +3,10 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace rollserve {
@@ -89,11 +91,13 @@ class Pool {
         Pool& pool = *static_cast<Pool*>(self);
         pool.drain(pool.arrivals_++);
       };
-      return openmp_(work, this, size, 0);
+      openmp_(work, this, size, 0);
+    } else {
+      if (sleepers_ > 0) wake();
+      drain(0);
+      while (!spin_until([this] { return unfinished_ == 0; })) continue;
     }
-    if (sleepers_ > 0) wake();
-    drain(0);
-    while (!spin_until([this] { return unfinished_ == 0; })) continue;
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
  private:
@@ -102,9 +106,19 @@ class Pool {
     int64_t done = 0;
     for (size_t i = 0; i < shares_.size(); ++i) {
       Share& share = shares_[(home + i) % shares_.size()];
-      for (int32_t job; (job = share.claim(i == 0)) >= 0; ++done) call_(context_, job);
+      for (int32_t job; (job = share.claim(i == 0)) >= 0; ++done) attempt(job);
     }
     if (done) unfinished_ -= done;
+  }
+
+  // A job may run out of memory. Its caller must not unwind while others still use its stack.
+  void attempt(int32_t job) {
+    try {
+      call_(context_, job);
+    } catch (...) {
+      std::lock_guard<std::mutex> lock(sleep_);
+      failure_ = std::current_exception();
+    }
   }
 
   void help(int home) {
@@ -128,6 +142,7 @@ class Pool {
   alignas(64) std::atomic<int64_t> unfinished_{0};
   void (*call_)(const void*, int64_t) = nullptr;
   const void* context_ = nullptr;
+  std::exception_ptr failure_;
   std::atomic<int> arrivals_{0};
   alignas(64) std::atomic<int> sleepers_{0}, size_{1};
   std::atomic<bool> stopping_{false};
