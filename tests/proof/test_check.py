@@ -2,23 +2,17 @@
 
 import json
 import shutil
-import subprocess
 import tarfile
 
 import pytest
 
 from tests.support import tiny
-from tests.support.server import PATIENCE, ROLLSERVE, model_folder
-
-
-def run(*arguments):
-    command = [ROLLSERVE, "check", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
+from tests.support.server import model_folder, run
 
 
 def findings(target, status):
     """By topic. The exit status must agree with them."""
-    result = run(target, "--json")
+    result = run("check", target, "--json")
     verdict = json.loads(result.stdout)
     failed = any(finding["status"] == "error" for finding in verdict["findings"])
     assert (result.returncode, verdict["ok"]) == (failed, not failed)
@@ -43,7 +37,7 @@ def test_an_archive_of_a_folder_with_small_mistakes(folder, tmp_path):
 
 
 def test_the_table_for_a_hub_id():
-    result = run("distilbert/distilgpt2")
+    result = run("check", "distilbert/distilgpt2")
     rows = [line.split("  ") for line in result.stdout.splitlines() if line.startswith("ok")]
     topics = {"settings", "weights", "tokenizer", "chat template", "memory", "backend", "proof"}
     assert (result.returncode, {row[1] for row in rows}) == (0, topics)

@@ -7,9 +7,8 @@ import pytest
 
 from rollserve.messages import Input
 from rollserve.protocols.respond import respond
-from tests.support.aws import run
 from tests.support.proving import engine_for
-from tests.support.server import Server
+from tests.support.server import Server, run
 
 JSON_LINES = {"Content-Type": "application/jsonlines"}
 

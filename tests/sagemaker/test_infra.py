@@ -4,7 +4,7 @@ from pathlib import Path
 import yaml
 
 from tests.support import tiny
-from tests.support.aws import run
+from tests.support.server import run
 
 ROOT = Path(__file__).parents[2]
 

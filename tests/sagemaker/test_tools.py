@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 from rollserve.cli import app
 from rollserve.sagemaker.endpoints import Endpoints
 from tests.support import tiny
-from tests.support.aws import BUCKET, REPOSITORY, ROLE, free_port, run
-from tests.support.server import Server, model_folder
+from tests.support.aws import BUCKET, REPOSITORY, ROLE, free_port
+from tests.support.server import Server, model_folder, run
 
 CPU = ("--image", f"{REPOSITORY}:0.1.0-cpu", "--instance-type", "ml.c5.xlarge")
 DEPLOY = ("deploy", "--name", "chat", "--role", ROLE, "--bucket", BUCKET, *CPU)

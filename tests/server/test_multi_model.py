@@ -8,8 +8,7 @@ import pytest
 from rollserve.resources import available_memory
 from rollserve.sagemaker.package import package
 from tests.support import tiny
-from tests.support.aws import run
-from tests.support.server import Server, at_once, model_folder, wait_for
+from tests.support.server import Server, at_once, model_folder, run, wait_for
 
 ECHO = """
 import os, time

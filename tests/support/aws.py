@@ -1,8 +1,6 @@
 """moto's server for the control plane and S3, with a real rollserve behind each endpoint."""
 
-import os
 import socket
-import subprocess
 import time
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -12,7 +10,7 @@ import httpx
 from moto.sagemaker.models import FakeEndpoint, FakeEndpointConfig, Model, SageMakerModelBackend
 from moto.server import ThreadedMotoServer
 
-from tests.support.server import PATIENCE, ROLLSERVE, Server
+from tests.support.server import Server
 
 BUCKET = "models"
 ROLE = "arn:aws:iam::123456789012:role/serve"
@@ -22,13 +20,6 @@ REPOSITORY = "123456789012.dkr.ecr.us-east-1.amazonaws.com/rollserve"
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
-
-
-def run(*arguments, env=None, **options):
-    command, env = [ROLLSERVE, *map(str, arguments)], os.environ | (env or {})
-    return subprocess.run(
-        command, capture_output=True, text=True, env=env, timeout=PATIENCE, **options
-    )
 
 
 def _without_blanks(resource):

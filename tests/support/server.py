@@ -39,6 +39,13 @@ def at_once(function, arguments, stagger=0.0):
         return list(pool.map(call, range(len(arguments))))
 
 
+def run(*arguments, env=None, **options):
+    command, env = [ROLLSERVE, *map(str, arguments)], os.environ | (env or {})
+    return subprocess.run(
+        command, capture_output=True, text=True, env=env, timeout=PATIENCE, **options
+    )
+
+
 def model_folder(folder, properties="", handler=None):
     (folder / "serving.properties").write_text(textwrap.dedent(properties))
     if handler:

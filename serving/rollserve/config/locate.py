@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -50,18 +51,15 @@ class Deployment:
             flags = {**flags, "model_id": target}
 
         configuration = Configuration.gather(model_dir, environ, flags)
-        model_id = configuration.settings().model_id
-        if (
-            model_id
-            and not holds_a_model(model_dir)
-            and not (model_dir and configuration.settings().entry_point)
-        ):
+        settings = configuration.settings()
+        has_folder = holds_a_model(model_dir) or (model_dir and settings.entry_point)
+        if (model_id := settings.model_id) and not has_folder:
             # With no folder of ours, the one that the id names may have properties and a handler.
             model_dir = (folder := stage(model_id, model_dir or Path.cwd(), scratch)) or model_dir
             configuration = Configuration.gather(model_dir, environ, flags)
             if folder and configuration.settings().model_id == model_id:
                 configuration = configuration.replacing("model_id", str(folder))
-        settings = configuration.settings()
+            settings = configuration.settings()
         weights = settings.model_id or ""
         if (is_s3(weights) or is_archive(weights)) and (
             folder := stage(weights, model_dir or Path.cwd(), scratch)
@@ -73,7 +71,7 @@ class Deployment:
             raise StartupError(why_not_a_model(model_dir or Path.cwd()))
         return cls(model_dir, configuration, settings, scratch)
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """What `/predictions/{model}` answers to. LMI calls SageMaker's folder `model`."""
         given = (self.model_dir.name if self.model_dir else None, self.settings.model_id)

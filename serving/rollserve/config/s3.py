@@ -32,9 +32,14 @@ class _Object(NamedTuple):
     etag: str
 
 
+def bucket_and_key(uri: str) -> tuple[str, str]:
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
 def download(uri: str) -> Path:
     """The folder with its files. It is fetched again only when the objects have changed."""
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    bucket, key = bucket_and_key(uri)
     try:
         config = Config(retries={"mode": "standard", "max_attempts": 5}, max_pool_connections=32)
         client = boto3.Session().client("s3", config=config)

@@ -129,6 +129,9 @@ class Configuration:
             if key not in self.properties and field.default is not None
         )
         logger.info("Defaults: %s", ", ".join(defaults))
+        self.log_warnings()
+
+    def log_warnings(self) -> None:
         for warning in self.warnings():
             logger.warning("%s", warning)
 

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 
@@ -22,7 +22,7 @@ _CONTENT_TYPES = (
 )
 
 
-def is_lines(data: bytes, content_type: str) -> bool:
+def is_lines(data: bytes | bytearray, content_type: str) -> bool:
     if content_type in _CONTENT_TYPES:
         return True
     if os.getenv("SAGEMAKER_BATCH", "").lower() != "true":
@@ -35,7 +35,7 @@ def is_lines(data: bytes, content_type: str) -> bool:
     return len(_split(data.strip())) == 1  # or else it is one request, indented
 
 
-def _split(data: bytes) -> list[bytes]:
+def _split(data: bytes | bytearray) -> Sequence[bytes | bytearray]:
     if (encoding := json.detect_encoding(data)) not in ("utf-8", "utf-8-sig"):
         data = data.decode(encoding, errors="replace").encode()
     return data.splitlines() or [b""]
@@ -45,7 +45,12 @@ class Lines:
     """Keeps the engine's batch full, without putting a whole file ahead of other callers."""
 
     def __init__(
-        self, data: bytes, is_text: bool, route: str, model: ModelCard, engine: EngineClient
+        self,
+        data: bytes | bytearray,
+        is_text: bool,
+        route: str,
+        model: ModelCard,
+        engine: EngineClient,
     ) -> None:
         self._data, self._is_text, self._route = data, is_text, route
         self._model, self._engine = model, engine
@@ -64,15 +69,14 @@ class Lines:
         for generation in list(self._open):
             generation.cancel()
 
-    def _start(self, line: bytes) -> Callable[[], bytes]:
+    def _start(self, line: bytes | bytearray) -> Callable[[], bytes]:
         """Submits a line, and gives a function that waits for its reply."""
-        protocol = protocol_of(self._route, {})
+        body = {}
         try:
-            body = read_body(line, self._is_text)
-            protocol = protocol_of(self._route, body)
-            exchange = protocol(body | {"stream": False}, self._route, self._model)
+            body = read_body(line, self._is_text) | {"stream": False}
+            exchange = protocol_of(self._route, body)(body, self._route, self._model)
         except RequestError as error:
-            return partial(_error_line, protocol, error)
+            return partial(_error_line, protocol_of(self._route, body), error)
         exchange.content_type = framing.JSON  # whatever formatter was asked for
         generation = self._engine.submit(exchange.request)
         self._open.add(generation)

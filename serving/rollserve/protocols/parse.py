@@ -11,7 +11,7 @@ from rollserve.protocols.lmi import LmiExchange
 _EXAMPLE = '{"inputs": "Hello"}'
 
 
-def read_body(data: bytes, is_text: bool) -> dict[str, Any]:
+def read_body(data: bytes | bytearray, is_text: bool) -> dict[str, Any]:
     try:
         text = data.decode(json.detect_encoding(data))
         if is_text and not text.lstrip().startswith("{"):

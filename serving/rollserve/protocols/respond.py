@@ -16,7 +16,7 @@ from rollserve.protocols.parse import protocol_of, read_body
 
 def respond(inputs: Input, model: ModelCard, engine: EngineClient) -> Output:
     route = inputs.get_property(ROUTE) or "/invocations"
-    data = bytes(inputs.get_as_bytes() or b"")
+    data = inputs.get_as_bytes() or b""
     content_type = (inputs.get_property("Content-Type") or "").partition(";")[0].strip().lower()
     is_text = content_type == "text/plain"
     if is_lines(data, content_type):
@@ -24,13 +24,12 @@ def respond(inputs: Input, model: ModelCard, engine: EngineClient) -> Output:
         output = Output._defer(DeferredBody(lines.replies(), lines.cancel), stream=False)
         return output.add_property("Content-Type", framing.JSON_LINES)
 
-    protocol = protocol_of(route, {})
+    body = {}
     try:
         body = read_body(data, is_text)
-        protocol = protocol_of(route, body)
-        exchange = protocol(body, route, model)
+        exchange = protocol_of(route, body)(body, route, model)
     except RequestError as error:
-        code, record = protocol.error(error)
+        code, record = protocol_of(route, body).error(error)
         refusal = Output(code, "Invalid request").add_property("Content-Type", framing.JSON)
         return refusal.add(framing.frame(record, framing.JSON, framing.COMPACT), key="data")
 

@@ -17,6 +17,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from rollserve.config.locate import is_s3, stage
+from rollserve.config.s3 import bucket_and_key
 from rollserve.config.scratch import Scratch
 from rollserve.errors import ToolError
 from rollserve.sagemaker.package import check_folder, package
@@ -182,7 +183,7 @@ def _undoing(name: str) -> Iterator[Callable[[Callable[[], None]], None]]:
 
 
 def _location(uri: str) -> dict[str, str]:
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    bucket, key = bucket_and_key(uri)
     return {"Bucket": bucket, "Key": key}
 
 

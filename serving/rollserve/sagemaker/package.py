@@ -52,11 +52,9 @@ def check_folder(folder: Path) -> Settings:
         raise ToolError(why_not_a_model(folder))
     configuration = Configuration.gather(folder, {})
     settings = configuration.settings()
-    for warning in configuration.warnings():
-        logger.warning("%s", warning)
-    if (model_id := settings.model_id or "").startswith(
-        ("/", "~", "..")
-    ) and not model_id.startswith("/opt/"):
+    configuration.log_warnings()
+    model_id = settings.model_id or ""
+    if model_id.startswith(("/", "~", "..")) and not model_id.startswith("/opt/"):
         logger.warning(
             "option.model_id=%s is outside the folder, so the container will lack it.", model_id
         )

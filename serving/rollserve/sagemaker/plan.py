@@ -1,6 +1,5 @@
 """What a deployment asks of SageMaker: the arguments of its model and its endpoint config."""
 
-import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,6 @@ from rollserve.config.archive import is_archive
 from rollserve.config.locate import is_hub_id, is_s3
 from rollserve.config.sources import Configuration
 from rollserve.errors import ToolError
-
-logger = logging.getLogger(__name__)
 
 # SageMaker's default host has a driver too old for today's CUDA. By the newest CUDA that each runs:
 _AMIS = {
@@ -64,8 +61,7 @@ class Plan:
         self.ami()
         configuration = Configuration.gather(None, self.environment)
         configuration.settings()
-        for warning in configuration.warnings():
-            logger.warning("%s", warning)
+        configuration.log_warnings()
 
     @property
     def local(self) -> Path | None:

@@ -192,7 +192,8 @@ struct Job {
 
 void attend(const AttentionArgs& a, const Job& job) {
   const int64_t head_dim = a.cache.head_dim, value_dim = a.cache.value_dim;
-  const int64_t group = a.heads / a.cache.kv_heads, tiles = ceil_div(job.count, kTileRows);
+  const int64_t group = a.heads / a.cache.kv_heads;
+  const Split tiles(job.count, kTileRows);
   thread_local std::vector<Vec> scratch;
   scratch.assign(2 * job.count * value_dim / kLanes, Vec{});
   float* mixed = reinterpret_cast<float*>(scratch.data());
@@ -211,9 +212,9 @@ void attend(const AttentionArgs& a, const Job& job) {
   const int32_t begin = queries[0].sees.begin, end = queries[job.count - 1].sees.end;
   const Pages pages{a.cache, a.block_tables + job.sequence * a.max_blocks, job.kv_head, end - 1};
   for (int32_t at = begin / kSegment * kSegment; at < end; at += kSegment) {
-    for (int64_t t = 0; t < tiles; ++t) {
-      const int64_t r = job.count * t / tiles;
-      with_constant<kTileRows>(job.count * (t + 1) / tiles - r, [&](auto rows) {
+    for (int64_t t = 0; t < tiles.count; ++t) {
+      const int64_t r = tiles.start(t);
+      with_constant<kTileRows>(tiles.size(t), [&](auto rows) {
         attend_tile<decltype(rows)::value>(a, pages, {at, at + kSegment}, t == 0, queries + r,
                                            vectors + r * head_dim, mixed + r * value_dim);
       });

@@ -50,14 +50,6 @@ struct Prefetch {
   int64_t ahead, pace;
 };
 
-// `total` things in the fewest runs of up to `most`, which are as equal as can be.
-struct Split {
-  Split(int64_t total, int64_t most) : total(total), count(ceil_div(total, most)) {}
-  int64_t start(int64_t run) const { return total * run / count; }
-  int64_t size(int64_t run) const { return start(run + 1) - start(run); }
-  int64_t total, count;
-};
-
 // Calls multiply(rows, panels, first row, first panel, prefetch) for tiles that cover the output,
 // whose rows are Split(a.rows, kTileRows). A job is a block of such tiles, on the same panel.
 template <class Multiply>

@@ -169,4 +169,12 @@ ALWAYS_INLINE void with_constant(int64_t n, F&& f) {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// `total` things in the fewest runs of up to `most`, which are as equal as can be.
+struct Split {
+  Split(int64_t total, int64_t most) : total(total), count(ceil_div(total, most)) {}
+  int64_t start(int64_t run) const { return total * run / count; }
+  int64_t size(int64_t run) const { return start(run + 1) - start(run); }
+  int64_t total, count;
+};
+
 }  // namespace rollserve
