@@ -58,7 +58,13 @@ push: ## Push that image to REPOSITORY, in ECR or elsewhere
 pins: ## Pin the image's dependencies afresh, within constraints.txt
 	container/pin $(PYTHON)
 
-test: $(INSTALLED) ## Run the tests
+# TGI's client pins an old huggingface_hub, and with it transformers 4.
+.venv-tgi/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install text-generation==0.7.0
+	touch $@
+
+test: $(INSTALLED) .venv-tgi/installed ## Run the tests
 	$(BIN)/$(PYTEST)
 
 $(OLD)/installed: $(SOURCES)

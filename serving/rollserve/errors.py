@@ -27,6 +27,14 @@ class RequestError(Exception):
     """A request is at fault. The message names the field, and what is allowed there."""
 
 
+class UnknownAdapterError(RequestError):
+    """A request names an adapter that is not loaded."""
+
+
+class ChatTemplateError(RequestError):
+    """The model's chat template will not render a request's messages."""
+
+
 class GenerationError(Exception):
     """The engine accepted a request and could not finish it."""
 

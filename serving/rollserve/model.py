@@ -2,48 +2,80 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from rollserve.config.settings import Settings
 from rollserve.config.sources import Configuration
-from rollserve.dispatch.start import start_engine
-from rollserve.messages import Input, Output
-from rollserve.protocols.respond import respond
+from rollserve.dispatch.start import Started, load_adapter, start_model
+from rollserve.engine.types import Adapter
+from rollserve.messages import Input, Output, formatters
+from rollserve.messages.batches import join_outputs
+from rollserve.protocols.exchange import Served
+from rollserve.protocols.respond import Responder
+from rollserve.protocols.tasks import TaskResponder
 
 logger = logging.getLogger(__name__)
 
 
 class Service:
-    """A model behind a rolling batch."""
+    """A model behind a rolling batch or, if it does not generate, a dynamic one."""
 
     initialized = False
+    tokenizer: Any = None
+    _latest: ClassVar["Service | None"] = None
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
         """Load the model that the warm-up call's properties name, and prove a backend for it."""
-        model_dir = Path(properties.get("model_dir", "."))
-        self._model = start_engine(model_dir, Settings.parse(properties))
-        self.tokenizer = self._model.card.tokenizer.pretrained
-        self.initialized = True
+        self._settings = settings = Settings.parse(properties)
+        self._model = model = start_model(Path(properties.get("model_dir", ".")), settings)
+        self._adapters: dict[str, Adapter] = {}
+        self._respond: Callable[[list[Input]], list[Output]]
+        if isinstance(model, Started):
+            served = Served(model.card, settings, self._adapters)
+            self._respond = Responder(served, model.engine, formatters.decorated)
+            self.tokenizer = model.card.tokenizer.pretrained
+        else:
+            self._respond, self.tokenizer = TaskResponder(model, settings), model.tokenizer
+        self.initialized, Service._latest = True, self
 
     def inference(self, inputs: Input) -> Output:
         """Add a request to the batch, and return at once. The Output's body is still to come."""
-        return respond(inputs, self._model.card, self._model.engine)
+        outputs = self._respond(inputs.get_batches())
+        return outputs[0] if len(outputs) == 1 else join_outputs(outputs)
+
+    def handle(self, inputs: Input) -> Output | None:
+        if inputs.is_empty():  # the warm-up call
+            if not self.initialized:
+                self.initialize(inputs.get_properties())
+            return None
+        if not self.initialized:
+            # A request's properties are its caller's headers, which must never choose the model.
+            logger.warning(
+                "Loading during a request. Pass the warm-up call on, to load before /ping."
+            )
+            model_dir = inputs.get_property("model_dir") or "."
+            properties = Configuration.gather(Path(model_dir), os.environ).values()
+            self.initialize({**properties, "model_dir": model_dir})
+        return self.inference(inputs)
 
 
 _service = Service()
 
 
 def handle(inputs: Input) -> Output | None:
-    if inputs.is_empty():  # the warm-up call
-        if not _service.initialized:
-            _service.initialize(inputs.get_properties())
-        return None
-    if not _service.initialized:
-        # A request's properties are its caller's headers, which must never choose the model.
-        logger.warning("Loading during a request. Pass the warm-up call on, to load before /ping.")
-        model_dir = inputs.get_property("model_dir") or "."
-        properties = Configuration.gather(Path(model_dir), os.environ).values()
-        _service.initialize({**properties, "model_dir": model_dir})
-    return _service.inference(inputs)
+    return _service.handle(inputs)
+
+
+def register_adapter(inputs: Input) -> None:
+    """Requests that are running keep the weights that they began with."""
+    service, properties = Service._latest or _service, inputs.get_properties()
+    service._adapters[properties["name"]] = load_adapter(service._model, properties["src"])
+
+
+update_adapter = register_adapter
+
+
+def unregister_adapter(inputs: Input) -> None:
+    (Service._latest or _service)._adapters.pop(inputs.get_properties()["name"], None)

@@ -11,6 +11,8 @@ from msgspec import Struct
 
 logger = logging.getLogger(__name__)
 
+GENERATION = "text-generation"
+
 Step = Literal["load", "own code", "kernels", "reference", "batching"]
 
 
@@ -56,6 +58,7 @@ class Report(Struct):
 
     model_id: str  # as the settings name it
     folder: str | None = None
+    task: str | None = None
     family: str | None = None
     parameters: int | None = None
     backend: str | None = None
@@ -80,6 +83,7 @@ class Journal:
 
     def __init__(self) -> None:
         self.connect([], lambda report: None)
+        self.task: str | None = None  # of the model that was proved last
 
     def connect(self, earlier: Iterable[Report], publish: Callable[[Report], None]) -> None:
         self._earlier = {report.model_id: report for report in earlier}

@@ -19,12 +19,15 @@ class Load(_Message):
     model_dir: str
     properties: dict[str, str]
     reports: list[Report]  # of earlier workers, so that this one repeats none of their failures
+    adapters: list[dict[str, str]]  # the properties with which to register each
+    is_restart: bool
 
 
 class Call(_Message):
     id: str
     properties: dict[str, str]
     content: list[tuple[str, bytes]]
+    function: str | None = None  # of the handler's module, such as `register_adapter`
 
 
 class Cancel(_Message):
@@ -38,7 +41,7 @@ class Progress(_Message):
 
 
 class Ready(_Message):
-    pass
+    lost_adapters: list[str]
 
 
 class LoadFailed(_Message):

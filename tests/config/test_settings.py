@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from rollserve.config import tgi
+from rollserve.config.adapters import find_adapters
 from rollserve.config.locate import Deployment
 from rollserve.config.settings import KEYS, Settings, full_name
 from rollserve.config.sources import Configuration
@@ -142,3 +144,46 @@ def test_a_target_that_is_no_model(tmp_path):
     ):
         with pytest.raises(StartupError, match=reason):
             Deployment.locate(str(target), {})
+
+
+def test_tgis_variables_and_flags_are_the_same_settings():
+    environ = {
+        "MODEL_ID": "a/b",
+        "DTYPE": "bfloat16",
+        "MAX_INPUT_LENGTH": "9",
+        "PAYLOAD_LIMIT": "99",
+    }
+    settings = Configuration.gather(None, environ).settings()
+    assert (settings.model_id, settings.dtype, settings.profile) == ("a/b", "bf16", "tgi")
+    flags, others = tgi.take_flags(
+        ["x", "--max-input-length", "9", "--payload-limit=99", "--port", "1"]
+    )
+    by_flags = Configuration.gather(None, {}, flags).settings()
+    assert others == ["x", "--port", "1"]
+    for found in (settings, by_flags):
+        assert (found.max_input_tokens, found.max_request_size) == (9, 99)
+
+
+def test_a_deployment_written_for_lmi_is_not_taken_for_tgis(gather):
+    environ = {"SM_NUM_GPUS": "1", "MAX_TOTAL_TOKENS": "64", "DTYPE": "mine", "API_KEY": "mine"}
+    by_variables = Configuration.gather(None, environ | {"OPTION_ROLLING_BATCH": "vllm"})
+    for settings in (gather("", **environ).settings(), by_variables.settings()):
+        assert (settings.profile, settings.dtype, settings.max_model_len) == ("rolling", "auto", 64)
+
+
+def test_an_api_key_is_not_quietly_ignored():
+    with pytest.raises(StartupError, match="would be open") as error:
+        Configuration.gather(None, {"API_KEY": "hunter2"}).settings()
+    assert "hunter2" not in str(error.value)
+
+
+def test_the_adapters_that_a_model_starts_with(tmp_path):
+    for folder in ("adapters/a", "adapters/.ipynb_checkpoints", "elsewhere"):
+        (tmp_path / folder).mkdir(parents=True)
+    found = find_adapters(tmp_path, "b=elsewhere, owner/c@v2,")
+    sources = {
+        "a": str(tmp_path / "adapters/a"),
+        "b": str(tmp_path / "elsewhere"),
+        "owner/c": "owner/c@v2",
+    }
+    assert {name: adapter.src for name, adapter in found.items()} == sources

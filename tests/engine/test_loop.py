@@ -1,13 +1,17 @@
 """The engine's thread and its client, on a runner that counts upwards."""
 
+import threading
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from rollserve.engine.client import EngineClient
+from rollserve.engine.grammar import Compiler
 from rollserve.engine.loop import RollingEngine
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
 from rollserve.engine.tokenizer import Tokenizer
-from rollserve.engine.types import Request
+from rollserve.engine.types import Grammar, ModelCard, Request
 from rollserve.errors import CancelledError, GenerationError
 from tests.support import tiny
 
@@ -27,9 +31,9 @@ class Counting:
 @pytest.fixture
 def client():
     scheduler = Scheduler(SchedulerConfig(10**6, 16, max_batch_size=2, token_budget=8))
-    client = EngineClient(
-        RollingEngine(Counting(), scheduler, Tokenizer(tiny.byte_level_tokenizer()))
-    )
+    tokenizer = Tokenizer(tiny.byte_level_tokenizer())
+    card = ModelCard("counting", tokenizer, tiny.VOCAB_SIZE, 10**8, frozenset([tiny.EOS]), False)
+    client = EngineClient(RollingEngine(Counting(), scheduler, card), max_batch_size=2)
     yield client
     client.close()
     assert scheduler.pool.num_free == 10**6
@@ -71,3 +75,22 @@ def test_cancelling_frees_a_slot_and_wakes_the_reader(client):
     assert tokens(waiting) == [11, 12]
     with pytest.raises(CancelledError):
         tokens(endless[0])
+
+
+def test_a_long_list_lets_later_callers_in(client):
+    crowd = client.submit(*(Request([10], 10**7) for _ in range(50)))
+    assert len(client._open) == 2
+    crowd.cancel()
+    assert client._open == {}
+    assert tokens(client.submit(*(Request([10], 1) for _ in range(50)))) == [11] * 50
+
+
+def test_a_grammar_compiles_while_others_generate(client, monkeypatch):
+    go_on, compile_ = threading.Event(), Compiler._vocabulary
+    monkeypatch.setattr(Compiler, "_vocabulary", lambda self: go_on.wait(240) and compile_(self))
+    request = Request([10], 9, grammar=Grammar('start: "ab"'), eos_token_ids={tiny.EOS})
+    slow, abandoned = client.submit(request), client.submit(replace(request, id="other"))
+    assert tokens(client.submit(Request([10], 3))) == [11, 12, 13]
+    abandoned.cancel()
+    go_on.set()
+    assert "".join(event.text for event in slow) == "ab"

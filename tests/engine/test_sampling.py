@@ -25,8 +25,11 @@ def draws(logits, count, prompt=(0,), request=None, **sampling):
     st.integers(1, 600),
     st.floats(0.01, 1),
     st.floats(0, 0.5),
+    st.floats(0.01, 0.99) | st.just(1),
 )
-def test_the_distribution_is_that_of_transformers(seed, temperature, top_k, top_p, min_p):
+def test_the_distribution_is_that_of_transformers(
+    seed, temperature, top_k, top_p, min_p, typical_p
+):
     scores = np.random.default_rng(seed).normal(size=500) * 3
     expected = torch.tensor(scores)[None]
     for warper in (
@@ -34,9 +37,10 @@ def test_the_distribution_is_that_of_transformers(seed, temperature, top_k, top_
         transformers.TopKLogitsWarper(top_k),
         transformers.TopPLogitsWarper(top_p),
         transformers.MinPLogitsWarper(min_p),
+        *([transformers.TypicalLogitsWarper(typical_p)] if typical_p < 1 else []),
     ):
         expected = warper(None, expected)
-    actual = weights(scores, SamplingParams(temperature, top_k, top_p, min_p))
+    actual = weights(scores, SamplingParams(temperature, top_k, top_p, min_p, typical_p=typical_p))
     np.testing.assert_allclose(actual / actual.sum(), expected.softmax(1)[0], atol=1e-12)
 
 

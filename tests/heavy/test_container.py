@@ -86,7 +86,7 @@ def test_the_falcon_reference_deployment(tmp_path):
         bodies = [
             {"inputs": text, "parameters": parameters} for text, parameters in falcon.REQUESTS
         ]
-        expected = [oracle.text(text, p["max_new_tokens"]) for text, p in falcon.REQUESTS]
+        expected = [oracle.text(text, **p) for text, p in falcon.REQUESTS]
         replies = at_once(lambda body: container.ask("invoke", body), bodies)
         assert replies == [{"generated_text": text} for text in expected]
         streams = at_once(lambda body: container.ask("stream", body | {"stream": True}), bodies)
@@ -107,6 +107,14 @@ def test_the_sdks_command_and_tgis_flags_as_any_user(tiny_llama, tmp_path, place
     with running({place: folder}, *command, options=["--user=4321"]) as container:
         reply = container.ask("post", "/predictions/model", {"inputs": "Gulls"})
     assert reply == {"generated_text": tiny.Oracle(tiny_llama).text("Gulls", 30)}
+
+
+def test_a_tgi_command_line_is_answered_on_tgis_port(tiny_llama):
+    command = ["--model-id", "/data/model", "--num-shard", "1", "--max-total-tokens", "64"]
+    with running({"/data/model": tiny_llama}, *command, port=80) as container:
+        body = {"inputs": "Gulls", "parameters": {"max_new_tokens": 5}}
+        reply = container.ask("post", "/generate", body)
+    assert reply == {"generated_text": tiny.Oracle(tiny_llama).text("Gulls", 5)}
 
 
 SLEEPER = """

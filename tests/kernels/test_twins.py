@@ -74,20 +74,21 @@ def test_the_kernels_were_built():
     ),
     dtype=DTYPES,
     activation=st.sampled_from([None, *ACTIVATIONS]),
-    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    flags=st.tuples(st.booleans(), st.booleans(), st.booleans(), st.booleans()),
     seed=SEEDS,
 )
 def test_linear(ops, shape, dtype, activation, flags, seed):
     torch.manual_seed(seed)
-    (rows, width, depth), (bias, gated, with_residual) = shape, flags
+    (rows, width, depth), (bias, gated, with_residual, shifted) = shape, flags
     gate = random_affine(width, depth, dtype, bias) if gated else None
     arguments = (random_affine(width, depth, dtype, bias), activation, gate)
     x, residual = torch.randn(rows, depth), torch.randn(rows, width) if with_residual else None
     linear = ops.linear(*arguments)
-    together = linear(x, residual)
-    close(together, PLAIN.linear(*arguments)(x, residual))
+    given = (x, residual, torch.randn(rows, width * (1 + gated)) if shifted else None)
+    together = linear(*given)
+    close(together, PLAIN.linear(*arguments)(*given))
     for row in range(0, rows, 7):
-        alone = linear(x[row : row + 1], None if residual is None else residual[row : row + 1])
+        alone = linear(*(None if part is None else part[row : row + 1] for part in given))
         assert torch.equal(alone[0], together[row])
 
 

@@ -1,10 +1,10 @@
 import json
 
+import numpy as np
 import openai
 import pytest
 
 PROMPT = "The ferry left"
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 GREEDY = {"model": "any", "prompt": PROMPT, "temperature": 0}
 
 
@@ -66,3 +66,47 @@ def test_on_invocations_the_body_picks_the_schema_and_a_stream_is_json_lines(ser
     assert response.headers["content-type"] == "application/jsonlines"
     texts = [json.loads(line)["choices"][0]["text"] for line in response.text.splitlines()]
     assert "".join(texts) == oracle.text(PROMPT, 16)
+
+
+def test_several_prompts_each_with_n_choices(completions, oracle):
+    request = GREEDY | {"prompt": [PROMPT, "Gulls"], "n": 2, "max_tokens": 4}
+    expected = [oracle.text(prompt, 4) for prompt in request["prompt"] for _ in range(2)]
+    reply = completions.create(**request)
+    assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(expected))
+    assert reply.usage.prompt_tokens == sum(
+        len(oracle.tokenizer.encode(p)) for p in request["prompt"]
+    )
+    texts = [""] * 4
+    for chunk in completions.create(**request, stream=True):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == expected
+
+
+def test_best_of_keeps_the_likeliest(completions):
+    request = GREEDY | {"temperature": 1, "seed": 0, "logprobs": 0}
+    all_four = completions.create(**request, n=4).choices
+    best = max(all_four, key=lambda choice: np.mean(choice.logprobs.token_logprobs))
+    assert best.index > 0
+    assert [choice.text for choice in completions.create(**request, best_of=4).choices] == [
+        best.text
+    ]
+
+
+def test_an_echo_with_logprobs_scores_the_prompt(server, completions, oracle):
+    request = GREEDY | {"echo": True, "logprobs": 1, "max_tokens": 3}
+    found = server.post(request, "/v1/completions").json()["choices"][0]["logprobs"]
+    ids = oracle.tokenizer.encode(PROMPT) + oracle.tokens(PROMPT, 3)
+    expected = oracle.logprobs(ids)[:-1]
+    assert (found["token_logprobs"][0], found["top_logprobs"][0]) == (None, None)
+    np.testing.assert_allclose(
+        found["token_logprobs"][1:], expected[range(len(ids) - 1), ids[1:]], atol=2e-4
+    )
+    np.testing.assert_allclose(
+        [max(top.values()) for top in found["top_logprobs"][1:]], expected.amax(1), atol=2e-4
+    )
+    for token, offset in list(zip(found["tokens"], found["text_offset"], strict=True))[1:-3]:
+        assert PROMPT[offset:].startswith(token)
+    chunks = completions.create(**request, stream=True)
+    assert [at for chunk in chunks for at in chunk.choices[0].logprobs.text_offset] == found[
+        "text_offset"
+    ]

@@ -6,8 +6,7 @@ from unittest import mock
 import pytest
 
 from rollserve.messages import Input
-from rollserve.protocols.respond import respond
-from tests.support.proving import engine_for
+from tests.support.proving import engine_for, responder_for
 from tests.support.server import Server, run
 
 JSON_LINES = {"Content-Type": "application/jsonlines"}
@@ -64,7 +63,7 @@ def test_lines_share_the_batch_and_are_cancelled_together(tiny_llama):
     with engine_for(tiny_llama, max_rolling_batch_size=4) as (started, _):
         engine = started.engine
         with mock.patch.object(engine, "submit", wraps=engine.submit) as submit:
-            output = respond(inputs, started.card, engine)
+            (output,) = responder_for(started, max_rolling_batch_size=4)([inputs])
             next(output._deferred)
         assert submit.call_count == 8  # a batch, and one in waiting; not the whole file
         del output

@@ -144,7 +144,7 @@ BAD_REQUESTS = [
     ({"inputs": "a", "parameters": {"stop_token_ids": ["x"] * 999}}, "stop_token_ids.0 should be"),
     ({}, "inputs is required"),
     ({"inputs": ""}, "inputs should have at least 1 character"),
-    ({"inputs": 5}, "inputs should be a valid string, got 5"),
+    ({"inputs": 5}, "inputs should be a valid string, or a list of them, got 5"),
     ({"inputs": "\ud800"}, "inputs should be a valid string"),
     ({"inputs": "word " * 100}, "tokens; the limit is 255"),
     ({"inputs": "word " * 10**6}, "inputs has too many tokens; the limit is 255"),

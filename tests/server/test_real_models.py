@@ -1,8 +1,13 @@
 """Real weights from the Hub, over boto3, against transformers in fp32."""
 
+import datetime
 import json
+from typing import Annotated, Literal
 
+import jsonschema
 import numpy as np
+import openai
+import pydantic
 import pytest
 import transformers
 
@@ -66,3 +71,35 @@ def test_the_workloads_have_the_lengths_that_they_state(workload):
     low, high = workload.prompt_tokens
     for job in workload.jobs():
         assert low <= len(tokenizer.encode(job.prompt)) - workload.shared_tokens <= high
+
+
+class Port(pydantic.BaseModel):
+    name: Annotated[str, pydantic.Field(max_length=24)]
+    berths: Annotated[int, pydantic.Field(ge=1, le=400)]
+
+
+class Voyage(pydantic.BaseModel):
+    vessel: Literal["ferry", "trawler", "sloop"]
+    code: Annotated[str, pydantic.Field(pattern="^[A-Z]{2}-[0-9]{3}$")]
+    sails: datetime.date
+    calls_at: Annotated[list[Port], pydantic.Field(min_length=1, max_length=2)]
+    delayed: bool | None
+
+
+def test_fifty_sampled_replies_all_fit_their_schema():
+    schema = Voyage.model_json_schema()
+    form = {"type": "json_schema", "json_schema": {"name": "voyage", "schema": schema}}
+    with Server(SMOLLM, env={"OMP_NUM_THREADS": "2"}) as server:
+        chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions
+
+        def ask(seed):
+            messages = [{"role": "user", "content": f"Describe voyage number {seed} in JSON."}]
+            request = {"model": "any", "messages": messages, "response_format": form, "seed": seed}
+            if seed % 2:
+                return chat.create(**request).choices[0].message.content
+            return "".join(c.choices[0].delta.content for c in chat.create(**request, stream=True))
+
+        replies = at_once(ask, range(50))
+    assert len(set(replies)) == 50
+    for reply in replies:
+        jsonschema.validate(json.loads(reply), schema, format_checker=jsonschema.FormatChecker())

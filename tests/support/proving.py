@@ -2,16 +2,23 @@
 
 from contextlib import contextmanager
 
+import httpx
 import msgspec
 
 from rollserve.config.settings import Settings
-from rollserve.dispatch.start import start_engine
+from rollserve.dispatch.start import start_model
+from rollserve.messages import Input
+from rollserve.messages.formatters import Formatters
+from rollserve.messages.input import ROUTE
+from rollserve.messages.output import as_bytes
+from rollserve.protocols.exchange import Served
+from rollserve.protocols.respond import Responder
 
 
 @contextmanager
 def engine_for(folder, **properties):
     """Yields what start-up made, and its report as `/info` would give it."""
-    started = start_engine(folder, Settings.parse(properties))
+    started = start_model(folder, Settings.parse(properties))
     try:
         yield started, msgspec.to_builtins(started.report)
     finally:
@@ -21,3 +28,18 @@ def engine_for(folder, **properties):
 def info_for(folder, **properties):
     with engine_for(folder, **properties) as (_, info):
         return info
+
+
+def responder_for(started, formatters=None, **properties):
+    served = Served(started.card, Settings.parse(properties), {})
+    return Responder(served, started.engine, formatters or Formatters())
+
+
+def ask(responder, body, route="/invocations"):
+    """The reply that a server would send, without the seconds of starting one."""
+    inputs = Input()
+    inputs.properties = {ROUTE: route, "Content-Type": "application/json"}
+    inputs.content.add("data", as_bytes(body))
+    (output,) = responder([inputs])
+    content, request = output.read(), httpx.Request("POST", f"http://127.0.0.1{route}")
+    return httpx.Response(output.code, headers=output.properties, content=content, request=request)

@@ -44,7 +44,17 @@ class Trace:
     largest_batch: int
 
 
-def greedy(runner, prompts, new_tokens, *, every=0, budget=512, num_blocks=256, caching=False):
+def greedy(
+    runner,
+    prompts,
+    new_tokens,
+    *,
+    every=0,
+    budget=512,
+    num_blocks=256,
+    caching=False,
+    adapters=None,
+):
     """Prompt i arrives at step i * every."""
     config = SchedulerConfig(num_blocks, runner.block_size, 32, budget, caching)
     scheduler = Scheduler(config)
@@ -53,7 +63,7 @@ def greedy(runner, prompts, new_tokens, *, every=0, budget=512, num_blocks=256, 
     while len(scheduler) or step <= every * len(prompts):
         for index, prompt in enumerate(prompts):
             if index * every == step:
-                scheduler.add(str(index), prompt)
+                scheduler.add(str(index), prompt, adapters[index] if adapters else b"")
         step += 1
         if not (plan := scheduler.schedule()):
             continue

@@ -22,6 +22,19 @@ TEXT = """The ferry left the harbour at seven, and the gulls followed it as far 
 Nobody on board spoke of the storm.  A child counted the buoys: 1, 2, 3, and then lost interest.
 Le café était fermé. 渡し船は七時に港を出た。 Паром ушёл в семь. 🙂"""
 
+CHAT_TEMPLATE = """{{ bos_token }}
+{%- for tool in tools or [] %}{{ tool.function | list | join }}{% endfor %}
+{%- for message in messages %}
+  {%- if message.role == "system" and not loop.first %}
+    {{- raise_exception("A system message must come first") }}
+  {%- endif %}
+  {{- "[" + message.role + "] " + message.content }}
+  {%- for call in message.tool_calls %}
+    {{- "<tool_call>" + call.function.name + call.function.arguments | tojson + "</tool_call>" }}
+  {%- endfor %}
+{%- endfor %}
+{%- if add_generation_prompt %}[assistant]{{ opening }}{% endif %}"""
+
 BOS, EOS = 0, 1
 VOCAB_SIZE = 389  # a prime, so that no kernel's tile divides it
 
@@ -111,6 +124,14 @@ class Oracle:
     @torch.no_grad()
     def logits(self, token_ids):
         return self.model(torch.tensor([token_ids]), use_cache=False).logits[0].numpy()
+
+    def logprobs(self, token_ids):
+        return torch.tensor(self.logits(token_ids)).log_softmax(1)
+
+    def chat_prompt(self, messages, **options):
+        return self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, **options
+        )["input_ids"]
 
     @torch.no_grad()
     def decoder_logits(self, source, reply):

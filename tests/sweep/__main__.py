@@ -20,7 +20,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rollserve.config.settings import Settings
-from rollserve.dispatch.start import start_engine
+from rollserve.dispatch.start import start_model
 from rollserve.engine.types import Request
 from rollserve.errors import StartupError, describe
 from rollserve.resources import granted_cores
@@ -114,7 +114,7 @@ def outcome(model_type, folder):
         return NOT_RUN, failure
     try:
         settings = Settings(max_rolling_batch_prefill_tokens=48, max_rolling_batch_size=2)
-        started = start_engine(folder, settings)
+        started = start_model(folder, settings)
     except StartupError as error:
         return "refused", str(error).splitlines()[-1].strip()
 

@@ -32,13 +32,13 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = _read_json(folder / "config.json")
+        self.config: dict[str, Any] = read_json(folder / "config.json")
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
         """Chat models list their end-of-turn tokens in the generation config alone."""
         path = self.folder / "generation_config.json"
-        generation = _read_json(path) if path.exists() else {}
+        generation = read_json(path) if path.exists() else {}
         for config in (generation, self.config, self.config.get("text_config") or {}):
             if (ids := config.get("eos_token_id")) is not None:
                 return frozenset(ids if isinstance(ids, list) else [ids])
@@ -48,7 +48,7 @@ class Checkpoint:
     def entries(self) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
         for file in self._files():
-            with _reading(file):
+            with reading(file):
                 entries.update(_list_tensors(self._mappable(file)))
         return entries
 
@@ -65,7 +65,7 @@ class Checkpoint:
     def read(self, name: str) -> Tensor:
         # The file is mapped afresh for each tensor, so pages already copied leave our memory.
         file = self.entries[name].file
-        with _reading(file):
+        with reading(file):
             if file.suffix != ".safetensors":
                 return _unpickle(file)[name]
             with safe_open(file, framework="pt") as tensors:
@@ -89,7 +89,7 @@ class Checkpoint:
             if (self.folder / name).exists():
                 return [self.folder / name]
             if (index := self.folder / f"{name}.index.json").exists():
-                shards = set(_read_json(index).get("weight_map", {}).values())
+                shards = set(read_json(index).get("weight_map", {}).values())
                 return [self.folder / shard for shard in sorted(shards)]
         raise StartupError(
             f"There are no weights in {self.folder}: "
@@ -114,13 +114,13 @@ def _unpickle(file: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    with _reading(path, "Mend its JSON."):
-        return dict(json.loads(path.read_bytes()))
+def read_json(path: Path, kind: type = dict) -> Any:
+    with reading(path, "Mend its JSON."):
+        return kind(json.loads(path.read_bytes()))
 
 
 @contextmanager
-def _reading(file: Path, remedy: str = _DOWNLOAD_AGAIN) -> Iterator[None]:
+def reading(file: Path, remedy: str = _DOWNLOAD_AGAIN) -> Iterator[None]:
     try:
         yield
     except MemoryError:

@@ -3,7 +3,7 @@
 import typer
 
 from rollserve.cli.calling import bench, invoke
-from rollserve.cli.serving import check, serve
+from rollserve.cli.serving import WithTgiFlags, check, serve
 from rollserve.cli.shipping import delete, deploy, package
 
 app = typer.Typer(
@@ -13,4 +13,4 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (serve, check, invoke, bench, package, deploy, delete):
-    app.command()(command)
+    app.command(cls=WithTgiFlags if command in (serve, check) else None)(command)

@@ -2,11 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from rollserve.cli.common import explaining
+from rollserve.config import tgi
 
 _SAGEMAKER_MODEL_ROOT = Path("/opt/ml/models")
 
@@ -33,16 +35,32 @@ NoKernels = Annotated[
 ]
 
 
+class WithTgiFlags(TyperCommand):
+    """TGI's launcher has dozens, which would bury our own in `--help`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta["tgi"], others = tgi.take_flags(args)
+        return super().parse_args(ctx, others)
+
+
 def serve(
     context: typer.Context,
     target: Target = None,
-    host: Annotated[str, typer.Option(help="0.0.0.0 opens it to the network.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option("--host", "--hostname", help="0.0.0.0 opens it to the network.")
+    ] = "127.0.0.1",
     port: Annotated[
         int,
         typer.Option(
-            min=0, max=65535, envvar="SAGEMAKER_BIND_TO_PORT", help="0 takes any free one."
+            "--port",
+            "-p",
+            min=0,
+            max=65535,
+            envvar=["SAGEMAKER_BIND_TO_PORT", "PORT"],
+            help="0 takes any free one.",
         ),
     ] = 8080,
+    also_port: Annotated[int | None, typer.Option(hidden=True)] = None,  # if it can be had
     model_root: Annotated[
         list[Path] | None,
         typer.Option(exists=True, file_okay=False, help="Let POST /models load from this folder."),
@@ -70,7 +88,7 @@ def serve(
             raise typer.BadParameter(
                 f"--{flag} needs a MODEL. For all, set OPTION_{min(flags).upper()}"
             )
-        run(deployment, roots, host, port)
+        run(deployment, roots, host, port, also_port)
 
 
 def check(
@@ -100,8 +118,9 @@ def check(
 
 
 def _flags(context: typer.Context) -> dict[str, str]:
-    """The options that were given, of those that bear a setting's name."""
+    """The options that were given, of those that stand for a setting."""
     from rollserve.config.settings import KEYS
 
     given = {name: value for name, value in context.params.items() if name in KEYS and value}
-    return {name: "true" if value is True else value for name, value in given.items()}
+    flags = {name: "true" if value is True else value for name, value in given.items()}
+    return flags | dict(context.meta["tgi"])

@@ -1,4 +1,4 @@
-"""Unpacks a model.tar.gz.
+"""Unpacks a model.tar.gz, or TorchServe's .mar, which is a zip.
 
 Not by `extractall`: its filters are missing from Debian 12's Python, and have had holes in others.
 """
@@ -7,12 +7,13 @@ import gzip
 import os
 import shutil
 import tarfile
+import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
 from rollserve.errors import StartupError
 
-_SUFFIXES = (".tar.gz", ".tgz", ".tar")
+_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".mar")
 _REMEDY = "Make it with: rollserve package FOLDER"
 
 
@@ -24,12 +25,17 @@ def unpack(archive: Path, folder: Path) -> None:
     """Into a new folder. Nothing in the archive can write, or point, outside it."""
     try:
         folder.mkdir(parents=True)
+        if archive.suffix.lower() == ".mar":
+            with zipfile.ZipFile(archive) as files:  # which makes no links, and drops any `..`
+                return files.extractall(folder)
         with tarfile.open(archive) as members:
             _extract(members, folder.resolve())
             while members.fileobj and members.fileobj.read(1 << 20):  # gzip's checksum comes last
                 pass
     except _MemberError as error:
         raise StartupError(f"{archive} {error}. {_REMEDY}") from None
+    except zipfile.BadZipFile as error:
+        raise StartupError(f"{archive} is not a whole .mar: {error}. Archive it again.") from None
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile):
         raise StartupError(f"{archive} is not a whole tar archive. {_REMEDY}") from None
     except OSError as error:

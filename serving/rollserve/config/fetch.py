@@ -22,6 +22,8 @@ _scratch = Scratch()  # for an archive that a handler names; the front unpacks t
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 # Repositories often hold the same weights in several formats. We take the first that is there.
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_SUBFOLDERS = "[!0-9]*/*"  # but for the likes of 1_Pooling/, which describe an embedding model
 
 
 def fetch_model(settings: Settings, model_dir: Path) -> Path:
@@ -42,15 +44,23 @@ def fetch_model(settings: Settings, model_dir: Path) -> Path:
     return folder
 
 
-def _download(repo_id: str, revision: str | None) -> Path:
+def fetch_adapter(source: str) -> Path:
+    """From a folder, or from the Hub as `owner/name` or `owner/name@revision`."""
+    repo_id, _, revision = source.partition("@")
+    if Path(source).exists() or not is_hub_id(repo_id):
+        return Path(source)
+    return _download(repo_id, revision or None, _ADAPTER_FILES)
+
+
+def _download(repo_id: str, revision: str | None, formats: tuple[str, ...] = _WEIGHT_FILES) -> Path:
     logger.info("Fetching %s from the Hugging Face Hub, or from its cache", repo_id)
     try:
-        for weights in _WEIGHT_FILES:
+        for weights in formats:
             snapshot = huggingface_hub.snapshot_download(
                 repo_id,
                 revision=revision,
                 allow_patterns=[*_SMALL_FILES, weights],
-                ignore_patterns=["*/*"],
+                ignore_patterns=[_SUBFOLDERS],
                 tqdm_class=None if sys.stderr.isatty() else _LoggedProgress,
             )
             if any(Path(snapshot).glob(weights)):

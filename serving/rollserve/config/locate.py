@@ -12,10 +12,11 @@ from rollserve.config.archive import is_archive, unpack
 from rollserve.config.scratch import Scratch
 from rollserve.config.settings import Settings
 from rollserve.config.sources import PROPERTIES_FILE, Configuration
+from rollserve.config.torchserve import MANIFEST, ModelArchive
 from rollserve.errors import StartupError
 
 SAGEMAKER_MODEL_DIR = Path("/opt/ml/model")
-MARKS_OF_A_MODEL = (PROPERTIES_FILE, "model.py", "config.json")
+MARKS_OF_A_MODEL = (PROPERTIES_FILE, "model.py", "config.json", MANIFEST)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -76,8 +77,13 @@ class Deployment:
         """What `/predictions/{model}` answers to. LMI calls SageMaker's folder `model`."""
         given = (self.model_dir.name if self.model_dir else None, self.settings.model_id)
         spelt = (re.sub(r"\W", "_", name) for name in given if name)
-        names = ("model", self.settings.served_model_name, *given, *spelt)
+        archived = self.archive.names if self.archive else ()
+        names = ("model", self.settings.served_model_name, *archived, *given, *spelt)
         return [name for name in dict.fromkeys(names) if name]
+
+    @cached_property
+    def archive(self) -> ModelArchive | None:
+        return ModelArchive.find(self.model_dir) if self.model_dir else None
 
 
 def stage(source: str, base: Path, scratch: Scratch) -> Path | None:
@@ -132,8 +138,8 @@ def holds_a_model(folder: Path | None) -> bool:
 def why_not_a_model(folder: Path) -> str:
     if (folder / "adapter_config.json").exists():
         return (
-            f"{folder} holds only an adapter. Merge it into its base model with PEFT's "
-            "merge_and_unload(), and save that."
+            f"{folder} holds only an adapter. Serve its base model, with this as adapters/NAME/ "
+            "in the model folder; or merge the two with PEFT's merge_and_unload()."
         )
     if len(several := _models_in(folder)) > 1:
         return f"{folder} holds several models: {', '.join(d.name for d in several)}. Give one."

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 
+from rollserve.config import tgi, torchserve
+from rollserve.dialects import Profile
 from rollserve.errors import SettingsError
 
 # LMI writes these without `option.`. Either way is accepted for any key, as it is there.
@@ -25,6 +27,8 @@ UNPREFIXED = frozenset(
 ALIASES = {
     "data_type": "dtype",
     "entrypoint": "entryPoint",
+    "max_dynamic_batch_size": "batch_size",
+    "max_input_length": "max_input_tokens",
     "max_num_batched_tokens": "max_rolling_batch_prefill_tokens",
     "max_num_seqs": "max_rolling_batch_size",
     "min_workers": "minWorkers",
@@ -57,10 +61,16 @@ class Settings(BaseModel):
     job_queue_size: Annotated[int, _Count] = 1000
     max_request_size: Annotated[ByteSize, _Size] = ByteSize(64 << 20)
     model_loading_timeout: Annotated[int, _Count] = 1800
+    batch_size: Annotated[int | None, _Count] = None
+    max_batch_delay: Annotated[
+        int, Field(ge=0, le=60_000, description="milliseconds, from 0 to 60000")
+    ] = 100
 
     model_id: str | None = None
     revision: str | None = None
     served_model_name: str | None = None
+    task: Annotated[str | None, _lower] = None
+    normalize: bool = True
     trust_remote_code: bool = False
     dtype: Annotated[
         Literal["auto", "fp32", "fp16", "bf16"],
@@ -88,6 +98,7 @@ class Settings(BaseModel):
     max_model_len: Annotated[
         int | None, Field(ge=2, lt=2**31, description="a whole number, 2 or more")
     ] = None
+    max_input_tokens: Annotated[int | None, _Count] = None
     kv_cache_memory_bytes: Annotated[ByteSize | None, _Size] = None
     enable_prefix_caching: bool = True
     speculative_length: Annotated[
@@ -95,7 +106,42 @@ class Settings(BaseModel):
     ] = 0
     disable_custom_kernels: bool = False
     fallback: bool = True
+    enable_lora: bool = False
+    lora_adapters: str | None = None
+
+    reply_profile: Annotated[
+        Literal["auto", "rolling", "0.23", "async", "dynamic", "tgi"], _lower
+    ] = "auto"
     output_formatter: Annotated[Literal["json", "jsonlines", "sse", "none"], _lower] = "none"
+    tgi_compat: bool = False
+    async_mode: bool = False
+    enable_streaming: Annotated[Literal["false", "true", "huggingface"], _lower] = "false"
+    chat_template: str | None = None
+    tool_call_parser: Annotated[Literal["auto", "hermes", "llama3_json", "mistral"], _lower] = (
+        "auto"
+    )
+    reasoning_parser: Annotated[Literal["none", "deepseek_r1", "qwen3", "mistral"], _lower] = "none"
+
+    @property
+    def profile(self) -> Profile:
+        """Which server's replies `/invocations` gives: the one that LMI would have chosen."""
+        if self.reply_profile != "auto":
+            return self.reply_profile
+        if self.async_mode or (self.entry_point or "").endswith("vllm_async_service"):
+            return "async"
+        dynamic = self.rolling_batch == "disable" or (self.batch_size or 1) > 1
+        streaming = self.enable_streaming != "false" and not self.rolls_by_name
+        return "dynamic" if dynamic or streaming else "rolling"
+
+    @property
+    def rolls_by_name(self) -> bool:
+        """Whether a rolling batch was asked for, and is not merely the default."""
+        named = "rolling_batch" in self.model_fields_set and self.rolling_batch != "disable"
+        return named and (self.batch_size or 1) == 1
+
+    @property
+    def lora(self) -> bool:
+        return self.enable_lora or self.lora_adapters is not None
 
     @property
     def bits(self) -> Literal[4, 8] | None:
@@ -130,25 +176,20 @@ class Settings(BaseModel):
 
 KEYS = {field.alias or name: field for name, field in Settings.model_fields.items()}
 
-# Keys of LMI's that change nothing here, each with the values that describe what we do anyway.
+# Other servers' keys that change nothing here, each with the values that say what we do anyway.
 _ANY: tuple[str, ...] = ()
 NOT_HONOURED: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("batch_size", "max_dynamic_batch_size", "minWorkers", "maxWorkers"), ("1",)),
+    **dict.fromkeys(("minWorkers", "maxWorkers"), ("1",)),
     **dict.fromkeys(("tensor_parallel_degree", "pipeline_parallel_degree"), ("1",)),
-    **dict.fromkeys(("tgi_compat", "bedrock_compat", "enable_streaming"), ("false",)),
-    **dict.fromkeys(
-        ("enable_lora", "mpi_mode", "async_mode", "enable_auto_tool_choice"), ("false",)
-    ),
-    **dict.fromkeys(
-        ("speculative_draft_model", "max_loras", "max_batch_delay", "load_on_devices"), _ANY
-    ),
-    **dict.fromkeys(("chat_template", "tool_call_parser", "reasoning_parser"), _ANY),
+    **dict.fromkeys(("bedrock_compat", "enable_stateful_sessions", "mpi_mode"), ("false",)),
+    **dict.fromkeys(("speculative_draft_model", "load_on_devices"), _ANY),
     **dict.fromkeys(("predict_timeout", "env", "gpu_memory_utilization"), _ANY),
-    "task": ("text-generation",),
     "decoding_strategy": ("greedy",),
+    **dict.fromkeys(tgi.NOT_HONOURED, ("false",)),
+    **dict.fromkeys(torchserve.NOT_HONOURED, ("false",)),
 }
 
-# Hints that tune LMI's backends, and that ours have no need of.
+# Hints that tune other servers, and that ours has no need of.
 HINTS = frozenset(
     [
         "paged_attention",
@@ -158,6 +199,12 @@ HINTS = frozenset(
         "parallel_loading",
         "max_tokens",
         "enforce_eager",
+        "enable_auto_tool_choice",
+        "max_loras",
+        "max_cpu_loras",
+        "max_lora_rank",
+        "reranking",
+        *tgi.HINTS,
     ]
 )
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rollserve.config import adapters, tgi, torchserve
 from rollserve.config.properties import read_properties, tidy
 from rollserve.config.settings import (
     ALIASES,
@@ -18,10 +19,12 @@ from rollserve.config.settings import (
     Settings,
     full_name,
 )
+from rollserve.errors import SettingsError
 
 logger = logging.getLogger(__name__)
 
 PROPERTIES_FILE = "serving.properties"
+_COMMAND_LINE = "the command line"
 
 _ABOVE_THE_FILE = {
     "SAGEMAKER_STARTUP_TIMEOUT": "model_loading_timeout",
@@ -48,7 +51,23 @@ _LAST_RESORTS = {
     "SPECULATE": "speculative_length",
     "DISABLE_CUSTOM_KERNELS": "disable_custom_kernels",
     "CUDA_MEMORY_FRACTION": "gpu_memory_utilization",
+    "MAX_TOTAL_TOKENS": "max_model_len",
+    "MAX_INPUT_TOKENS": "max_input_tokens",
+    "MAX_INPUT_LENGTH": "max_input_tokens",
+    "SAGEMAKER_ENABLE_STATEFUL_SESSIONS": "enable_stateful_sessions",
+    "SAGEMAKER_TS_BATCH_SIZE": "batch_size",
+    "SAGEMAKER_TS_MAX_BATCH_DELAY": "max_batch_delay",
 }
+_LMI_MARKS = (
+    "OPTION_MODEL_ID",
+    "OPTION_ENGINE",
+    "OPTION_ENTRYPOINT",
+    "OPTION_ROLLING_BATCH",
+    "OPTION_ASYNC_MODE",
+    "OPTION_TGI_COMPAT",
+    "TENSOR_PARALLEL_DEGREE",
+)
+_TEMPLATE = re.compile(r"\{[{%]")  # in which a `#` is no comment of ours
 _SECRET = re.compile(r"token(?!s|izer)|secret|password|credential|key$", re.IGNORECASE)
 
 
@@ -71,7 +90,7 @@ class Configuration:
         for written, value, source in _candidates(model_dir, environ, flags):
             spelling = written.removeprefix("option.")
             key = ALIASES.get(spelling, spelling)
-            if key in KNOWN and not (value := tidy(value)):
+            if key in KNOWN and not _TEMPLATE.search(value) and not (value := tidy(value)):
                 continue
             for name in (key, spelling):  # a user's handler looks for the spelling that they used
                 properties.setdefault(name, Property(value, source, written))
@@ -91,6 +110,11 @@ class Configuration:
 
     def settings(self) -> Settings:
         sources = {key: f"from {entry.source}" for key, entry in self.properties.items()}
+        if (key := self.properties.get("api_key")) and key.source in ("API_KEY", _COMMAND_LINE):
+            raise SettingsError(
+                f"An API key ({sources['api_key']}) is not supported, so the server would be open "
+                "to all. Check keys in a gateway before it, and remove this one."
+            )
         return Settings.parse(self.values(), sources)
 
     def warnings(self) -> list[str]:
@@ -148,18 +172,30 @@ def _candidates(
         suffixes = {v: v.removeprefix(prefix) for v in sorted(environ) if v.startswith(prefix)}
         return {v: key.lower() if key.isupper() else key for v, key in suffixes.items()}
 
-    yield from ((full_name(key), value, "the command line") for key, value in flags.items())
+    yield from ((full_name(key), value, _COMMAND_LINE) for key, value in flags.items())
     yield from named(_ABOVE_THE_FILE)
     if megabytes := environ.get(variable := "SAGEMAKER_MAX_PAYLOAD_IN_MB"):  # 0 is no limit
         yield "max_request_size", "1TiB" if megabytes == "0" else f"{megabytes}MiB", variable
     if model_dir and (path := model_dir / PROPERTIES_FILE).exists():
         entries = sorted(read_properties(path).items(), key=lambda e: "option." not in e[0])
         yield from ((key, value, PROPERTIES_FILE) for key, value in entries)
+    if model_dir and (archive := torchserve.ModelArchive.find(model_dir)):
+        yield from archive.properties()
     yield from named(prefixed("OPTION_"))
     yield from named(
         {v: k for v, k in prefixed("SERVING_").items() if ALIASES.get(k, k) in UNPREFIXED}
     )
     yield from named(_LAST_RESORTS)
+    if model_dir and any(model_dir.glob(f"{adapters.FOLDER}/*/adapter_config.json")):
+        yield full_name("enable_lora"), "true", f"the {adapters.FOLDER}/ folder"
+
+    # TGI's plainest names, such as DTYPE and API_KEY, could mean anything to a user's own handler.
+    own_files = (PROPERTIES_FILE, "model.py", torchserve.MANIFEST)
+    has_files = model_dir and any((model_dir / name).exists() for name in own_files)
+    if not (has_files or any(map(environ.get, _LMI_MARKS))):
+        yield from named(tgi.VARIABLES)
+        if mark := next(filter(environ.get, tgi.MARKS), None):
+            yield full_name("reply_profile"), "tgi", f"TGI's {mark}"
 
 
 def _nearest(key: str) -> list[str]:

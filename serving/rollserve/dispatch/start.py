@@ -1,29 +1,38 @@
-"""From settings to a running engine that has been proved."""
+"""From settings to a running model that has been proved."""
 
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from rollserve.backends.checkpoint import Checkpoint
 from rollserve.backends.native.families import family_of
-from rollserve.config.fetch import fetch_model
+from rollserve.backends.native.runner import NativeRunner
+from rollserve.backends.transformers.tasks import TransformersTask
+from rollserve.config.fetch import fetch_adapter, fetch_model
 from rollserve.config.settings import Settings
-from rollserve.dispatch import probes
+from rollserve.dispatch import budget, probes
 from rollserve.dispatch.hardware import Hardware
 from rollserve.dispatch.ladder import climb
 from rollserve.dispatch.rung import Proved, Task
-from rollserve.dispatch.tokenizer import load_tokenizer, try_chat_template
+from rollserve.dispatch.tasks import start_task, task_of
+from rollserve.dispatch.tokenizer import load_tokenizer, read_chat_template, try_chat_template
 from rollserve.dispatch.transformers import with_fixed_rope
 from rollserve.engine.client import EngineClient
 from rollserve.engine.loop import RollingEngine
+from rollserve.engine.runner import Runner
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
 from rollserve.engine.tokenizer import Tokenizer
-from rollserve.engine.types import ModelCard
+from rollserve.engine.types import Adapter, ModelCard
+from rollserve.errors import StartupError
 from rollserve.kernels.cpu import host
-from rollserve.report import Attempt, Report, journal
+from rollserve.report import GENERATION, Attempt, Report, journal
 
 logger = logging.getLogger(__name__)
+
+_ADAPTER_GROWTH = 6  # over its file, at most: from 16 bits to 32, and in blocks for q, k and v
 
 
 @dataclass(frozen=True)
@@ -31,23 +40,55 @@ class Started:
     engine: EngineClient
     card: ModelCard
     report: Report
+    runner: Runner
 
 
-def start_engine(model_dir: Path, settings: Settings) -> Started:
+def start_model(model_dir: Path, settings: Settings) -> Started | TransformersTask:
     report = journal.open(settings.model_id or str(model_dir))
     try:
         # A replacement worker takes the same files, even if the Hub's branch has moved since.
         folder = Path(report.folder) if report.folder else fetch_model(settings, model_dir)
         report.folder = str(folder)
         checkpoint = Checkpoint(folder)
-        eos_token_ids = set(checkpoint.eos_token_ids)
         report.parameters = checkpoint.num_parameters
         family = family_of(checkpoint.config)
         report.family = family.name if family else checkpoint.config.get("model_type")
-        tokenizer = load_tokenizer(checkpoint, settings)
-        proved = _prove(checkpoint, tokenizer, settings, report)
+        report.task = task_of(checkpoint, settings)
+        name = settings.served_model_name or settings.model_id or folder.name
+        started = (
+            _start_engine(name, model_dir, checkpoint, settings, report)
+            if report.task == GENERATION
+            else start_task(name, checkpoint, settings, report, lambda: journal.publish(report))
+        )
     finally:
         journal.publish(report)
+    journal.task = report.task
+    return started
+
+
+def load_adapter(model: Started | TransformersTask, source: str) -> Adapter:
+    if not (isinstance(model, Started) and isinstance(model.runner, NativeRunner)):
+        raise StartupError(
+            "Adapters need the native backend, and this model is served by transformers. "
+            "Merge the adapter into it with PEFT's merge_and_unload(), and serve that."
+        )
+    folder = fetch_adapter(source)
+    stored = sum(file.stat().st_size for file in folder.glob("adapter_model.*"))
+    budget.require_memory(_ADAPTER_GROWTH * stored, torch.device(model.report.device or "cpu"))
+    try:
+        return model.runner.load_adapter(folder)
+    finally:
+        host.dismiss_openmp_threads()
+
+
+def _start_engine(
+    name: str, model_dir: Path, checkpoint: Checkpoint, settings: Settings, report: Report
+) -> Started:
+    eos_token_ids = set(checkpoint.eos_token_ids)
+    tokenizer = load_tokenizer(checkpoint, settings)
+    if settings.chat_template:
+        tokenizer.pretrained.chat_template = read_chat_template(settings.chat_template, model_dir)
+    proved = _prove(checkpoint, tokenizer, settings, report)
 
     host.dismiss_openmp_threads()
     host.keep_freed_memory()
@@ -61,18 +102,16 @@ def start_engine(model_dir: Path, settings: Settings) -> Started:
     )
     eos_token_ids = eos_token_ids or {tokenizer.pretrained.eos_token_id} - {None}
     card = ModelCard(
-        settings.served_model_name or settings.model_id or folder.name,
+        name,
         tokenizer,
         proved.vocab_size,
         proved.max_model_len,
         frozenset(i for i in eos_token_ids if 0 <= i < proved.vocab_size),
         proved.encoder_decoder,
-        settings.output_formatter,
-        settings.max_rolling_batch_size,
     )
     draft_length = settings.speculative_length if runner.shares_blocks else 0
-    engine = RollingEngine(runner, Scheduler(scheduling), tokenizer, draft_length)
-    return Started(EngineClient(engine), card, report)
+    engine = RollingEngine(runner, Scheduler(scheduling), card, draft_length)
+    return Started(EngineClient(engine, settings.max_rolling_batch_size), card, report, runner)
 
 
 def _prove(
@@ -116,8 +155,13 @@ def _shortcomings(
             "than in transformers. For the same, set option.max_model_len to the config's "
             "original_max_position_embeddings."
         )
-    if settings.rolling_batch in ("vllm", "disable"):
-        yield f"option.rolling_batch={settings.rolling_batch} is served as auto."
+    if settings.rolling_batch == "vllm":
+        yield "option.rolling_batch=vllm is served as auto."
+    if (settings.task or "").startswith(("summarization", "translation")):
+        yield (
+            f"option.task={settings.task} is served as plain generation: replies have "
+            "generated_text, and a prefix that the task needs is for the prompt to give."
+        )
     if settings.bits and not proved.bits:
         yield f"{settings.quantized_by} has no effect: it needs the native backend's CPU kernels."
     if not settings.bits and settings.quantize != "none":

@@ -1,5 +1,7 @@
 """Loads a checkpoint's tokenizer, and tries it."""
 
+from pathlib import Path
+
 import transformers
 
 from rollserve.backends.checkpoint import Checkpoint
@@ -33,6 +35,18 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
     if len(pretrained) <= len(tokenizer.special_ids) + 1:
         raise StartupError(f"There is no tokenizer in {folder}. {remedy}")
     return tokenizer
+
+
+def read_chat_template(setting: str, model_dir: Path) -> str:
+    """`option.chat_template` is a template, or the name of a file with one."""
+    if "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return (model_dir / setting).read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(
+            f"option.chat_template is neither Jinja nor a UTF-8 file that can be read: {error}."
+        ) from None
 
 
 def try_chat_template(tokenizer: Tokenizer) -> str:

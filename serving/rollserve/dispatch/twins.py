@@ -60,7 +60,12 @@ class _Synthetic:
             outputs.append(head(self._input(rows, spec.hidden_size)))
             outputs.append(up(self._input(rows, spec.hidden_size)))
             outputs.append(down(self._input(rows, spec.mlp_size), self._input(rows, outer)))
-        return outputs
+        width, adapted = (
+            inner * (1 + gated),
+            torch.tensor([2, 0], dtype=torch.int32, device=ops.device),
+        )
+        ops.scatter(self._input(2, width), adapted, shift := ops.zeros(3, width))  # as LoRA does
+        return [*outputs, up(self._input(3, spec.hidden_size), None, shift)]
 
     def norm(self) -> list[Rows]:
         spec = self._spec

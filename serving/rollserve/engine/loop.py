@@ -3,17 +3,18 @@
 import logging
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import NamedTuple
 
 from rollserve.engine.drafting import Drafter
+from rollserve.engine.grammar import Compiler, Constraint
 from rollserve.engine.runner import Chunk, Logits, Runner, StepPlan
-from rollserve.engine.sampling import Sampler
+from rollserve.engine.sampling import Sampler, score
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.stopping import Transcript
-from rollserve.engine.tokenizer import Tokenizer
-from rollserve.engine.types import ErrorEvent, Event, Request
-from rollserve.errors import describe
+from rollserve.engine.types import ErrorEvent, Event, ModelCard, Request
+from rollserve.errors import RequestError, describe
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +26,23 @@ class _Live(NamedTuple):
     drafter: Drafter | None
 
 
+class _Compiled(NamedTuple):
+    request: Request
+
+
 class RollingEngine:
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, tokenizer: Tokenizer, draft_length: int = 0
+        self, runner: Runner, scheduler: Scheduler, model: ModelCard, draft_length: int = 0
     ) -> None:
         self._draft_length = draft_length
         self._runner = runner
         self._scheduler = scheduler
-        self._tokenizer = tokenizer
+        self._tokenizer = model.tokenizer
+        self._compiler = Compiler(model)
+        self._compiling: dict[str, Future[Constraint]] = {}
         self._live: dict[str, _Live] = {}
-        # A request to add, the id of one to cancel, or None to close.
-        self._inbox: SimpleQueue[Request | str | None] = SimpleQueue()
+        # A request to add, one whose grammar is ready, the id of one to cancel, or None to close.
+        self._inbox: SimpleQueue[Request | _Compiled | str | None] = SimpleQueue()
         self._outbox: SimpleQueue[list[Event] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="rollserve-engine", daemon=True)
         self._thread.start()
@@ -61,19 +68,30 @@ class RollingEngine:
             elif (message := self._inbox.get()) is None:
                 return self._outbox.put(None)
             elif isinstance(message, Request):
-                self._admit(message)
-            else:
+                self._receive(message)
+            elif isinstance(message, str):
                 self._drop(message)
+            elif compiled := self._compiling.pop(message.request.id, None):
+                self._admit(message.request, compiled)
 
-    def _admit(self, request: Request) -> None:
+    def _receive(self, request: Request) -> None:
+        if request.grammar is None:
+            return self._admit(request, None)
+        compiled = self._compiling[request.id] = self._compiler.submit(request.grammar)
+        return compiled.add_done_callback(lambda _: self._inbox.put(_Compiled(request)))
+
+    def _admit(self, request: Request, compiled: Future[Constraint] | None) -> None:
         try:
+            sampler = Sampler(request, compiled.result() if compiled else None)
             drafter = Drafter(request.context) if self._draft_length else None
             transcript = Transcript(request, self._tokenizer)
-            self._live[request.id] = _Live(request, Sampler(request), transcript, drafter)
+            self._live[request.id] = _Live(request, sampler, transcript, drafter)
         except Exception as error:
             self._outbox.put([self._fail(request.id, error)])
         else:
-            self._scheduler.add(request.id, request.prompt)
+            adapter = request.adapter.digest if request.adapter else b""
+            scoring = request.prompt_logprobs and request.continues_prompt
+            self._scheduler.add(request.id, request.prompt, adapter, scoring)
 
     def _step(self) -> list[Event]:
         plan = self._scheduler.schedule()
@@ -86,7 +104,9 @@ class RollingEngine:
         for chunk in plan:
             rows, logits = logits[: chunk.num_logits], logits[chunk.num_logits :]
             try:
-                events += self._sample(chunk, rows)
+                if chunk.num_scored:
+                    self._score(chunk, rows)
+                events += self._sample(chunk, rows[chunk.num_scored :])
             except Exception as error:
                 events.append(self._fail(chunk.sequence_id, error))
         return events
@@ -101,13 +121,21 @@ class RollingEngine:
                 return [chunk]
         return plan
 
+    def _score(self, chunk: Chunk, rows: Logits) -> None:
+        request, _, transcript, _ = self._live[chunk.sequence_id]
+        following = request.prompt[chunk.start + 1 : chunk.start + 1 + chunk.num_scored]
+        transcript.prompt_scores[chunk.start :] = [  # a preempted prompt starts again
+            score(row, token_id, request.top_logprobs)
+            for row, token_id in zip(rows, following, strict=False)
+        ]
+
     def _sample(self, chunk: Chunk, rows: Logits) -> Iterator[Event]:
         """One token; and one more for each drafted token that turns out to be the one sampled."""
         request, sampler, transcript, drafter = self._live[chunk.sequence_id]
         guesses = iter(chunk.token_ids[len(chunk.token_ids) - chunk.num_drafted :])
         for row in rows:
-            token_id, logprob = sampler.sample(row)
-            yield from (events := transcript.push(token_id, logprob))
+            token_id, its_score = sampler.sample(row)
+            yield from (events := transcript.push(token_id, its_score))
             if events and events[-1].finish_reason:
                 self._drop(request.id)
                 return
@@ -121,10 +149,13 @@ class RollingEngine:
                 return
 
     def _fail(self, request_id: str, error: Exception) -> ErrorEvent:
-        logger.error("Generation %s failed", request_id, exc_info=error)
+        if not (refused := isinstance(error, RequestError)):
+            logger.error("Generation %s failed", request_id, exc_info=error)
         self._drop(request_id)
-        return ErrorEvent(request_id, describe(error))
+        return ErrorEvent(request_id, describe(error), refused)
 
     def _drop(self, request_id: str) -> None:
+        if compiled := self._compiling.pop(request_id, None):
+            compiled.cancel()
         self._live.pop(request_id, None)
         self._scheduler.remove(request_id)

@@ -21,6 +21,8 @@ class Chunk:
     block_table: Sequence[int]
     samples: bool  # it reaches the sequence's end, so its last token's logits are wanted
     num_drafted: int = 0  # guessed tokens after that one, whose logits are wanted too
+    num_scored: int = 0  # prompt tokens before it, whose logits are wanted too
+    adapter: bytes = b""  # the digest of its LoRA weights, if it has any
 
     @property
     def end(self) -> int:
@@ -28,7 +30,8 @@ class Chunk:
 
     @property
     def num_logits(self) -> int:
-        return self.samples + self.num_drafted
+        """They are always those of its last tokens."""
+        return self.num_scored + self.samples + self.num_drafted
 
 
 # One chunk for every running sequence. A sequence that is missing has ended or been preempted.

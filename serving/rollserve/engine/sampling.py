@@ -1,70 +1,129 @@
 """From one row of logits to one token. Rows never meet, so batch mates cannot matter."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict, deque
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollserve.engine.grammar import Constraint
 from rollserve.engine.runner import Logits
-from rollserve.engine.types import Request, SamplingParams
+from rollserve.engine.types import Request, SamplingParams, Score
 from rollserve.errors import GenerationError
 
 Scores = NDArray[np.floating]
 
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
 
 class Sampler:
-    """Adjusts in transformers' order: penalties, temperature, top-k, top-p, min-p."""
+    """Adjusts in transformers' order: bias, penalties, bans, temperature, then the cut-offs."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, constraint: Constraint | None = None) -> None:
+        params = request.sampling
         self._request = request
-        self._seen = set(request.context) if request.sampling.repetition_penalty != 1 else set()
+        self._constraint = constraint
+        self._seen = set(request.context) if params.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
+        self._ngrams = _Ngrams(request) if params.no_repeat_ngram_size else None
+        self._always_adjusts = bool(
+            params.repetition_penalty != 1
+            or params.presence_penalty
+            or params.frequency_penalty
+            or params.logit_bias
+            or self._ngrams
+            or constraint
+        )
         self.num_generated = 0
 
-    def sample(self, logits: Logits) -> tuple[int, float | None]:
-        """The next token, and its log-probability if the request wants it."""
-        token = int(logits.argmax())  # the first NaN, if there is one
-        top = logits[token]
-        if not np.isfinite(top):
-            raise GenerationError(
-                f"the model produced {top} among its logits. "
-                "Check its weights, or try a wider option.dtype."
-            )
-        params = self._request.sampling
+    def sample(self, logits: Logits) -> tuple[int, Score | None]:
+        """The next token, and its score if the request wants it."""
+        request, params, token = self._request, self._request.sampling, _likeliest(logits)
         with np.errstate(over="ignore"):  # extreme temperatures and penalties saturate
-            scores = self._penalised(logits)
+            scores: Scores = logits
+            if self._always_adjusts or self.num_generated < request.min_new_tokens:
+                scores = self._banned(self._penalised(logits))
             if params.temperature:
                 token = _draw(weights(scores, params), _uniform(params.seed, self.num_generated))
             elif scores is not logits:
                 token = int(scores.argmax())
         self._counts[token] += 1
         self.num_generated += 1
-        if not self._request.logprobs:
-            return token, None
-        return token, float(logits[token] - top - np.log(np.exp(logits - top).sum()))
+        for follower in (self._ngrams, self._constraint):
+            if follower:
+                follower.push(token)
+        return token, score(logits, token, request.top_logprobs) if request.logprobs else None
 
     def _penalised(self, logits: Logits) -> Scores:
-        request, params = self._request, self._request.sampling
-        counted = params.presence_penalty or params.frequency_penalty
-        too_short = self.num_generated < request.min_new_tokens
-        if params.repetition_penalty == 1 and not (counted or too_short):
-            return logits
-        scores = logits.astype(np.float64)
+        params, scores = self._request.sampling, logits.astype(np.float64)
+        if params.logit_bias:
+            scores[list(params.logit_bias)] += list(params.logit_bias.values())
         if (penalty := params.repetition_penalty) != 1:
             seen = list(self._seen.union(self._counts))
             old = scores[seen]
             scores[seen] = np.nan_to_num(np.where(old < 0, old * penalty, old / penalty))
-        if self._counts and counted:
+        if self._counts and (params.presence_penalty or params.frequency_penalty):
             counts = np.fromiter(self._counts.values(), np.float64)
             scores[list(self._counts)] -= (
                 params.presence_penalty + params.frequency_penalty * counts
             )
-        if too_short:
-            scores[list(request.eos_token_ids | request.stop_token_ids)] = -np.inf
-            if scores.max() == -np.inf:
-                raise GenerationError("min_new_tokens and stop_token_ids leave no token to choose")
         return scores
+
+    def _banned(self, scores: Scores) -> Scores:
+        request = self._request
+        if self._constraint:
+            self._constraint.mask(scores)
+        bans = list(self._ngrams.repeats() if self._ngrams else ())
+        if self.num_generated < request.min_new_tokens:
+            bans += request.eos_token_ids | request.stop_token_ids
+        before, scores[bans] = scores[bans], -np.inf
+        if scores.max() == -np.inf and self._constraint:  # a grammar is a promise, and these wishes
+            scores[bans] = before
+        if scores.max() == -np.inf:
+            raise GenerationError(
+                "min_new_tokens, stop_token_ids and no_repeat_ngram_size leave no token to choose"
+            )
+        return scores
+
+
+class _Ngrams:
+    """Which tokens have followed each run of n - 1, in the prompt or the reply."""
+
+    def __init__(self, request: Request) -> None:
+        self._recent: deque[int] = deque(maxlen=request.sampling.no_repeat_ngram_size - 1)
+        self._followers: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+        for token_id in request.context:
+            self.push(token_id)
+
+    def push(self, token_id: int) -> None:
+        self.repeats().add(token_id)
+        self._recent.append(token_id)
+
+    def repeats(self) -> set[int]:
+        return self._followers[tuple(self._recent)]
+
+
+def score(logits: Logits, token_id: int, num_top: int) -> Score:
+    shifted = logits - logits[_likeliest(logits)]
+    log_total = np.log(np.exp(shifted).sum())
+
+    def logprob(token_id: int) -> float:
+        return max(float(shifted[token_id] - log_total), _LEAST_LOGPROB)
+
+    num_top = min(num_top, len(logits))
+    top = np.argpartition(logits, -num_top)[-num_top:].tolist() if num_top else []
+    top.sort(key=lambda i: (-logits[i], i))
+    return Score(logprob(token_id), [(i, logprob(i)) for i in top])
+
+
+def _likeliest(logits: Logits) -> int:
+    token_id = int(logits.argmax())  # the first NaN, if there is one
+    if not np.isfinite(logits[token_id]):
+        raise GenerationError(
+            f"the model produced {logits[token_id]} among its logits. "
+            "Check its weights, or try a wider option.dtype."
+        )
+    return token_id
 
 
 def weights(scores: Scores, params: SamplingParams) -> Scores:
@@ -82,7 +141,20 @@ def weights(scores: Scores, params: SamplingParams) -> Scores:
         floor = max(floor, likely[min(last, len(likely) - 1)])
     if floor:
         result[result < floor] = 0
+    if params.typical_p < 1:
+        _keep_typical(result, params.typical_p)
     return result
+
+
+def _keep_typical(weights: Scores, mass: float) -> None:
+    """Keeps the tokens whose surprise is nearest to the entropy, until they make up `mass`."""
+    alive = np.flatnonzero(weights)
+    total = weights.sum()
+    shares, logs = weights[alive] / total, np.log(weights[alive]) - np.log(total)
+    distances = np.abs(logs - shares @ logs)
+    order = distances.argsort()
+    last = min(int(np.searchsorted(shares[order].cumsum(), mass)), len(order) - 1)
+    weights[alive[distances > distances[order[last]]]] = 0
 
 
 def _draw(weights: Scores, uniform: float) -> int:

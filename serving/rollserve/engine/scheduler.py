@@ -21,6 +21,8 @@ class SchedulerConfig:
     prefix_caching: bool = True
     # Drafts fill a step up to this many tokens. In a larger step each costs what a sure one does.
     draft_budget: int = 16
+    # A scored prompt token costs a row of logits, which can be a megabyte.
+    score_budget: int = 64
 
 
 @dataclass
@@ -28,6 +30,8 @@ class _Sequence:
     id: str
     token_ids: list[int]
     prompt_length: int
+    adapter: bytes
+    scoring: bool  # every token's logits are wanted, until the first is sampled
     num_computed: int = 0
     num_offered: int = 0  # blocks, to the prefix cache
     draft: Sequence[int] = ()
@@ -51,15 +55,20 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
-    def add(self, sequence_id: str, prompt: Sequence[int]) -> None:
+    def add(
+        self, sequence_id: str, prompt: Sequence[int], adapter: bytes = b"", scoring: bool = False
+    ) -> None:
         """The caller sees to it that the sequence, at its longest, fits the cache alone."""
-        self._waiting[sequence_id] = _Sequence(sequence_id, list(prompt), len(prompt))
+        self._waiting[sequence_id] = _Sequence(
+            sequence_id, list(prompt), len(prompt), adapter, scoring
+        )
 
     def append(self, sequence_id: str, token_id: int, was_drafted: bool = False) -> None:
         """A token that the last step had as a draft is in the cache already."""
         sequence = self._running[sequence_id]
         sequence.token_ids.append(token_id)
         sequence.num_computed += was_drafted
+        sequence.scoring = False
 
     def propose(self, sequence_id: str, draft: Sequence[int]) -> None:
         """Tokens to try in the next step, if there is room to spare."""
@@ -79,7 +88,7 @@ class Scheduler:
                 break
             plan.append(self._advance(sequence, budget))
             budget -= len(plan[-1].token_ids)
-        while budget and (admitted := self._admit()):
+        while budget and not (plan and plan[-1].num_scored) and (admitted := self._admit()):
             plan.append(self._advance(admitted, budget))
             budget -= len(plan[-1].token_ids)
         room = min(budget, self.config.draft_budget - (self.config.token_budget - budget))
@@ -100,9 +109,8 @@ class Scheduler:
         table, budget = range(self._blocks_for(chunk.end)), self.config.token_budget
         for start in range(0, chunk.end, budget):
             piece, last = token_ids[start : start + budget], start + budget >= chunk.end
-            yield Chunk(
-                chunk.sequence_id, piece, start, chunk.prompt_length, table, chunk.samples and last
-            )
+            where = (chunk.sequence_id, piece, start, chunk.prompt_length, table)
+            yield Chunk(*where, chunk.samples and last, adapter=chunk.adapter)
 
     def _grow(self, sequence: _Sequence) -> bool:
         """Find room for the token sampled last. False if the sequence itself had to give way."""
@@ -135,8 +143,9 @@ class Scheduler:
         if not self._waiting or len(self._running) >= self.config.max_batch_size:
             return None
         sequence = next(iter(self._waiting.values()))
-        # The last token is always computed, because its logits are not in the cache.
-        num_reusable = self._hash_blocks(sequence, len(sequence.token_ids) - 1)
+        # Logits are not in the cache, so the tokens whose logits are wanted are always computed.
+        num_skippable = 0 if sequence.scoring else len(sequence.token_ids) - 1
+        num_reusable = self._hash_blocks(sequence, num_skippable)
         hits = self.pool.longest_prefix(sequence.block_hashes[:num_reusable])
         # Room for the whole prompt at once: a prefill that ran out half-way would be wasted.
         blocks = self.pool.take(self._blocks_for(len(sequence.token_ids)) - len(hits), hits)
@@ -149,6 +158,7 @@ class Scheduler:
 
     def _advance(self, sequence: _Sequence, budget: int) -> Chunk:
         start = sequence.num_computed
+        budget = min(budget, self.config.score_budget) if sequence.scoring else budget
         end = sequence.num_computed = min(len(sequence.token_ids), start + budget)
         # Blocks are offered before they are filled, so that requests which arrive together compute
         # their common prefix once. A layer caches every chunk's keys before any chunk attends.
@@ -156,9 +166,16 @@ class Scheduler:
         for index in range(offered, sequence.num_offered):
             self.pool.remember(sequence.block_table[index], sequence.block_hashes[index])
         samples = end == len(sequence.token_ids)
-        table = tuple(sequence.block_table)
-        token_ids = sequence.token_ids[start:end]
-        return Chunk(sequence.id, token_ids, start, sequence.prompt_length, table, samples)
+        return Chunk(
+            sequence.id,
+            sequence.token_ids[start:end],
+            start,
+            sequence.prompt_length,
+            tuple(sequence.block_table),
+            samples,
+            num_scored=end - start - samples if sequence.scoring else 0,
+            adapter=sequence.adapter,
+        )
 
     def _hash_blocks(self, sequence: _Sequence, num_tokens: int) -> int:
         """Hash the full blocks among the first tokens, and say how many can be shared."""
@@ -166,7 +183,8 @@ class Scheduler:
         num_full = num_tokens // size if self.config.prefix_caching else 0
         for index in range(len(hashes), num_full):
             token_ids = sequence.token_ids[index * size : (index + 1) * size]
-            hashes.append(block_hash(hashes[-1] if hashes else b"", token_ids))
+            # An adapter changes every key, so its digest begins the chain.
+            hashes.append(block_hash(hashes[-1] if hashes else sequence.adapter, token_ids))
         return num_full
 
     def _blocks_for(self, num_tokens: int) -> int:

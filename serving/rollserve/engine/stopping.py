@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rollserve.engine.detokenizer import Detokenizer
 from rollserve.engine.tokenizer import Tokenizer
-from rollserve.engine.types import FinishReason, Request, TokenEvent
+from rollserve.engine.types import FinishReason, Request, Score, TokenEvent
 
 
 class Transcript:
@@ -19,8 +19,9 @@ class Transcript:
         self._detokenizer = Detokenizer(tokenizer, request.context)
         self._held: list[TokenEvent] = []
         self._num_tokens = 0
+        self.prompt_scores: list[Score] = []
 
-    def push(self, token_id: int, logprob: float | None = None) -> list[TokenEvent]:
+    def push(self, token_id: int, score: Score | None = None) -> list[TokenEvent]:
         """The events that can go out now. The reply is over if the last has a finish reason."""
         request = self._request
         self._num_tokens += 1
@@ -32,7 +33,10 @@ class Transcript:
         silent = reason == "eos_token" or (reason and not request.include_stop)
         text = "" if silent else self._detokenizer.push(token_id)
         special = token_id in self._special_ids
-        self._held.append(TokenEvent(request.id, token_id, text, logprob, special))
+        prompt_scores = self.prompt_scores if self._num_tokens == 1 else ()
+        self._held.append(
+            TokenEvent(request.id, token_id, text, score, special, None, prompt_scores)
+        )
 
         held_text = "".join(event.text for event in self._held)
         if (cut := self._find_stop(held_text, len(text))) is not None:

@@ -1,9 +1,17 @@
 """A Hugging Face tokenizer, as the server uses it from several threads at once."""
 
+import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 _CHARS_PER_TOKEN = 8  # a first guess, above that of nearly all text
+
+# Byte-level BPE spells a byte as itself if that is printable, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
 
 
 class Tokenizer:
@@ -19,18 +27,21 @@ class Tokenizer:
         bare, framed = self._encode("a", add_special_tokens=False), self._encode("a")
         starts = (i for i in range(len(framed)) if framed[i : i + len(bare)] == bare)
         self._num_leading = next(starts, 0)
+        self._letter = bare[-1:]
+        self.piece = lru_cache(maxsize=1 << 16)(self._piece)
 
-    def encode(self, text: str, limit: int) -> list[int] | None:
+    def encode(self, text: str, limit: int, framed: bool = True) -> list[int] | None:
         """The text's tokens, or None if it was plain from its beginning that they pass `limit`.
 
-        The work is in proportion to the limit, so a huge prompt holds nobody up.
+        The work is in proportion to the limit, so a huge prompt holds nobody up. A text that is not
+        to be `framed` has its BOS and the like already, from a chat template.
         """
         size = 2 * (limit + 16) * _CHARS_PER_TOKEN
         while size < len(text):
             if len(self._encode(text[:size])) > 2 * (limit + 16):
                 return None
             size *= 2
-        return self._encode(text)
+        return self._encode(text, add_special_tokens=framed)
 
     def encode_tail(self, text: str, count: int) -> list[int]:
         """At most `count` tokens: the leading special ones, then the end of the text."""
@@ -45,6 +56,21 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         # The clean-up rewrites earlier text (" ," to ","), which a stream cannot take back.
         return str(self.pretrained.decode(list(token_ids), clean_up_tokenization_spaces=False))
+
+    def spell(self, token_id: int) -> str:
+        """A token out of its context, with U+FFFD for any part of a character."""
+        return self.piece(token_id).decode(errors="replace")
+
+    def _piece(self, token_id: int) -> bytes:
+        # Behind a letter, since some decoders drop the space that a text begins with.
+        text = self.decode([*self._letter, token_id]).removeprefix(self.decode(self._letter))
+        if "\ufffd" in text:
+            name = self.pretrained.convert_ids_to_tokens(token_id)
+            if byte := re.fullmatch(r"<0x(\w\w)>", name):
+                return bytes.fromhex(byte[1])
+            if set(name) <= _BYTE_OF.keys():
+                return bytes(_BYTE_OF[letter] for letter in name)
+        return text.encode()
 
     def _encode(self, text: str, **options: bool) -> list[int]:
         return list(self.pretrained.encode(text, verbose=False, **options))

@@ -1,9 +1,9 @@
 """What goes into an engine and what comes out: plain messages, which could cross a process."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 from uuid import uuid4
 
 from rollserve.engine.tokenizer import Tokenizer
@@ -21,8 +21,6 @@ class ModelCard:
     max_model_len: int
     eos_token_ids: frozenset[int]
     encoder_decoder: bool
-    output_formatter: str
-    max_batch_size: int
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,22 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    typical_p: float = 1.0
+    no_repeat_ngram_size: int = 0  # 0 is off
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = field(default_factory=lambda: secrets.randbits(64))
+
+
+class Grammar(NamedTuple):
+    source: str  # in any form that llguidance reads
+    after: int | None = None  # a token until which the reply is free, such as the end of a thought
+
+
+class Adapter(Protocol):
+    """LoRA weights. A runner has them by their digest, for as long as anyone holds this."""
+
+    @property
+    def digest(self) -> bytes: ...
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,10 @@ class Request:
     stop_strings: Sequence[str] = ()
     include_stop: bool = False  # keep the text of the stop string or stop token
     logprobs: bool = False
+    top_logprobs: int = 0  # how many of the likeliest tokens to name in each Score
+    prompt_logprobs: bool = False
+    grammar: Grammar | None = None
+    adapter: Adapter | None = None
     continues_prompt: bool = True  # an encoder-decoder model's reply is a text of its own
     id: str = field(default_factory=lambda: uuid4().hex)
 
@@ -57,6 +74,13 @@ class Request:
         return self.prompt if self.continues_prompt else ()
 
 
+class Score(NamedTuple):
+    """Log-probabilities under the model's own distribution, before any adjustment."""
+
+    logprob: float
+    top: Sequence[tuple[int, float]] = ()  # the likeliest tokens in that place, best first
+
+
 @dataclass(frozen=True)
 class TokenEvent:
     """One generated token. The texts of a request's events join up to exactly its reply."""
@@ -64,9 +88,14 @@ class TokenEvent:
     request_id: str
     token_id: int
     text: str
-    logprob: float | None = None  # under the model's own distribution, before any adjustment
+    score: Score | None = None
     special: bool = False
     finish_reason: FinishReason | None = None  # set on a request's last event
+    prompt_scores: Sequence[Score] = ()  # on its first, for each prompt token but the first
+
+    @property
+    def logprob(self) -> float | None:
+        return self.score.logprob if self.score else None
 
 
 @dataclass(frozen=True)
@@ -75,6 +104,7 @@ class ErrorEvent:
 
     request_id: str
     message: str
+    refused: bool = False  # the fault is in the request
 
 
 Event = TokenEvent | ErrorEvent

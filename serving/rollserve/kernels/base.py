@@ -91,8 +91,11 @@ class AttentionSpec:
 
 
 class Linear(Protocol):
-    def __call__(self, x: Rows, residual: Rows | None = None) -> Rows:
-        """activation(x W^T + b) + residual; with a gate, activation(gate(x)) * (x W^T + b)."""
+    def __call__(self, x: Rows, residual: Rows | None = None, shift: Rows | None = None) -> Rows:
+        """activation(x W^T + b) + residual; with a gate, activation(gate(x)) * (x W^T + b).
+
+        `shift` is a further bias for each row. With a gate it is twice as wide, the gate's first.
+        """
 
     def embed(self, ids: Tensor) -> Rows:
         """The rows W[ids]."""
@@ -137,6 +140,11 @@ class Ops(Protocol):
         """Forgets the ops that have been called and have not run."""
 
     def select(self, x: Rows, indices: Tensor) -> Rows: ...
+
+    def zeros(self, count: int, width: int) -> Rows: ...
+
+    def scatter(self, x: Rows, indices: Tensor, into: Rows) -> None:
+        """into[indices] = x."""
 
     def linear(
         self,

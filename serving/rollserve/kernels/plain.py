@@ -50,6 +50,12 @@ class PlainOps:
     def select(self, x: Tensor, indices: Tensor) -> Tensor:
         return x.index_select(0, indices)
 
+    def zeros(self, count: int, width: int) -> Tensor:
+        return torch.zeros(count, width, device=self.device, dtype=self.dtype)
+
+    def scatter(self, x: Tensor, indices: Tensor, into: Tensor) -> None:
+        into[indices] = x
+
     def linear(
         self,
         affine: Affine,
@@ -85,10 +91,14 @@ class PlainLinear:
     activation: Activation | None
     gate: Affine | None
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None = None, shift: Tensor | None = None
+    ) -> Tensor:
         activate = _ACTIVATIONS[self.activation]
-        y = functional.linear(x, *self.affine)
-        y = activate(functional.linear(x, *self.gate)) * y if self.gate else activate(y)
+        sums = [functional.linear(x, *part) for part in (self.gate, self.affine) if part]
+        if shift is not None:
+            sums = [y + part for y, part in zip(sums, shift.chunk(len(sums), 1), strict=True)]
+        y = activate(sums[0]) * sums[1] if self.gate else activate(sums[0])
         return y if residual is None else y + residual
 
     def embed(self, ids: Tensor) -> Tensor:

@@ -15,8 +15,9 @@ from rollserve.errors import CancelledError
 class EarlyFailureError(Exception):
     """A deferred body failed before its first byte, so the status can still say so."""
 
-    def __init__(self, code: int, body: bytes) -> None:
+    def __init__(self, code: int, body: bytes, content_type: str = "application/json") -> None:
         super().__init__(body.decode())
+        self.content_type = content_type
         self.code = code
         self.body = body
 
@@ -61,6 +62,20 @@ class Turn:
 
 
 current_turn: ContextVar[Turn | None] = ContextVar("current_turn", default=None)
+
+
+@contextmanager
+def users_turn() -> Iterator[None]:
+    """For a body that calls the user's code, such as a formatter, between its waits."""
+    turn = current_turn.get()
+    borrowed = turn if turn and not turn.held else None
+    if borrowed:
+        borrowed.take()
+    try:
+        yield
+    finally:
+        if borrowed:
+            borrowed.give_up()
 
 
 class DeferredBody:

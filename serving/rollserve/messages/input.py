@@ -1,10 +1,17 @@
+import csv
+import io
 import json
+import re
 from typing import Any
 
 from rollserve.messages.pair_list import PairList, body_of
 
 # The property in which the front names the route that a request came by.
 ROUTE = "x-rollserve-route"
+ADAPTER = "X-Amzn-SageMaker-Adapter-Identifier"
+
+# How the entries and properties of a batch's requests are named.
+BATCHED = re.compile(r"batch_(\d{1,9})[._](.*)", re.DOTALL)
 
 
 class Input:
@@ -28,6 +35,10 @@ class Input:
         """The property of this name in any case, or None."""
         matches = (value for name, value in self.properties.items() if name.lower() == key.lower())
         return self.properties.get(key, next(matches, None))
+
+    @property
+    def _media_type(self) -> str:
+        return (self.get_property("Content-Type") or "").partition(";")[0].strip().lower()
 
     def get_content(self) -> PairList:
         return self.content
@@ -53,22 +64,52 @@ class Input:
     def get_as_json(self, key: str | None = None) -> Any:
         return json.loads(self.get_as_bytes(key) or b"")
 
-    def get_data(self, key: str | None = None) -> Any:
-        """Parsed JSON, a string or bytes, according to the content type."""
-        content_type = (self.get_property("Content-Type") or "").lower()
-        if content_type.startswith("application/json"):
-            return self.get_as_json(key)
-        if content_type.startswith("text/"):
-            return self.get_as_string(key)
-        return self.get_as_bytes(key)
+    def get_as_csv(self, key: str | None = None) -> list[dict[str, str]]:
+        text = self.get_as_string(key).removeprefix("\ufeff")
+        return list(csv.DictReader(io.StringIO(text, newline="")))
 
-    # A handler is called with one request at a time, which DJL does not wrap as a batch either.
+    def get_as_image(self, key: str | None = None) -> Any:
+        from PIL import Image
+
+        return Image.open(io.BytesIO(self.get_as_bytes(key) or b""))
+
+    def get_as_numpy(self, key: str | None = None) -> list[Any]:
+        """The arrays of an NDList, an .npz or an .npy."""
+        from rollserve.messages.arrays import from_nd_list  # the front has no need of NumPy
+
+        return from_nd_list(self.get_as_bytes(key) or b"")
+
+    get_as_npz = get_as_numpy
+
+    def get_data(self, key: str | None = None) -> Any:
+        """Whatever the content type says that the body is, or else its bytes."""
+        readers = {
+            "application/json": self.get_as_json,
+            "text/": self.get_as_string,
+            "image/": self.get_as_image,
+            "tensor/n": self.get_as_numpy,
+        }
+        known = (read for start, read in readers.items() if self._media_type.startswith(start))
+        return next(known, self.get_as_bytes)(key)
 
     def is_batch(self) -> bool:
-        return False
+        """A lone request is not wrapped as a batch."""
+        return "batch_size" in self.properties
 
     def get_batch_size(self) -> int:
-        return 1
+        return int(self.properties.get("batch_size", 1))
 
     def get_batches(self) -> list["Input"]:
-        return [self]
+        if not self.is_batch():
+            return [self]
+        children = [Input() for _ in range(self.get_batch_size())]
+        shared = {k: v for k, v in self.properties.items() if not k.startswith("batch_")}
+        for child in children:
+            child.function_name, child.properties = self.function_name, dict(shared)
+        for name, value in self.properties.items():
+            if batched := BATCHED.fullmatch(name):
+                children[int(batched[1])].properties[batched[2]] = value
+        for key, entry in zip(self.content.keys, self.content.values, strict=True):
+            if batched := BATCHED.fullmatch(key or ""):
+                children[int(batched[1])].content.add(batched[2], entry)
+        return children

@@ -1,8 +1,9 @@
 import datetime
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from rollserve.messages import records
 from rollserve.messages.deferred import DeferredBody, EarlyFailureError
 from rollserve.messages.pair_list import PairList, body_of
 
@@ -55,6 +56,7 @@ class Output:
         self.finalize_args: tuple[Any, ...] = ()
         self._content = PairList()
         self._deferred: DeferredBody | None = None
+        self._reason = ""  # of an error, for a reply that has begun and can only be broken off
 
     @classmethod
     def _defer(cls, body: DeferredBody, stream: bool) -> "Output":
@@ -88,7 +90,7 @@ class Output:
     def _fail(self, failure: EarlyFailureError) -> None:
         self.code, self.stream_content = failure.code, None
         self.content = PairList(["data"], [failure.body])
-        self.add_property("Content-Type", "application/json")
+        self.add_property("Content-Type", failure.content_type)
 
     def read(self) -> bytes:
         """The body, unless it is a stream of the handler's own. Waits for a deferred one."""
@@ -124,6 +126,24 @@ class Output:
     ) -> "Output":
         return self.add(_as_json(val), key, batch_index)
 
+    def add_as_numpy(
+        self, np_list: Iterable[Any], key: str | None = None, batch_index: int | None = None
+    ) -> "Output":
+        from rollserve.messages.arrays import to_nd_list
+
+        return self.add(to_nd_list(np_list), key, batch_index)
+
+    def add_as_npz(
+        self, np_list: Iterable[Any], key: str | None = None, batch_index: int | None = None
+    ) -> "Output":
+        from rollserve.messages.arrays import to_npz
+
+        return self.add(to_npz(np_list), key, batch_index)
+
+    @staticmethod
+    def binary_encode(data: Mapping[str, Any]) -> bytearray:
+        return records.encode(data)
+
     def add_stream_content(
         self,
         stream_content: Iterable[Any],
@@ -137,7 +157,7 @@ class Output:
     def error(
         self, error: str, code: int = 424, message: str = "invoke handler failure"
     ) -> "Output":
-        self.content, self.stream_content = PairList(), None
+        self.content, self.stream_content, self._reason = PairList(), None, str(error)
         self.set_code(code).set_message(message).add_property("Content-Type", "application/json")
         return self.add_as_json({"code": code, "message": message, "error": str(error)})
 

@@ -1,111 +1,115 @@
-"""OpenAI's completions, with the extra parameters that vLLM made customary."""
+"""OpenAI's completions."""
 
-import time
-from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Annotated, Any
 
-from pydantic import Field, TypeAdapter, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
-from rollserve import framing
-from rollserve.engine.types import ModelCard, TokenEvent
+from rollserve.engine.detokenizer import Detokenizer
+from rollserve.engine.types import Score, TokenEvent
 from rollserve.errors import RequestError
-from rollserve.protocols.base import Integer, Parameters, Schema, TokenIds, encode_prompt
+from rollserve.protocols.exchange import Exchange, Reply
+from rollserve.protocols.openai import OpenAiBody, OpenAiExchange
+from rollserve.protocols.schema import NumTop, Positive, Text, TokenIds
 
-_FINISH_REASONS = {"length": "length", "eos_token": "stop", "stop_sequence": "stop", None: None}
-_Prompt = Annotated[str, Field(min_length=1)] | TokenIds
-_PROMPT: TypeAdapter[str | list[int]] = TypeAdapter(_Prompt)
-
-
-class StreamOptions(Schema):
-    include_usage: bool = False
+_PROMPTS: TypeAdapter[list[Any]] = TypeAdapter(
+    Annotated[list[Text | TokenIds], Field(max_length=2048, fail_fast=True)]
+)
 
 
-class CompletionBody(Parameters):
-    prompt: _Prompt
-    max_tokens: Annotated[Integer, Field(ge=1)] = 16
-    min_tokens: Annotated[Integer, Field(ge=0)] = 0
-    ignore_eos: bool = False
-    truncate_prompt_tokens: Annotated[Integer, Field(ge=1)] | None = None
+def _prompts(value: Any) -> list[Any]:
+    several = value and isinstance(value, list) and isinstance(value[0], str | list)
+    try:
+        return _PROMPTS.validate_python(value if several else [value])
+    except ValidationError:
+        raise ValueError(
+            "Input should be a non-empty text, its token ids, or a list of up to 2048 of either"
+        ) from None
+
+
+Prompts = Annotated[
+    list[Any], BeforeValidator(_prompts, str | list[int] | list[str] | list[list[int]])
+]
+
+
+class CompletionBody(OpenAiBody):
+    prompt: Prompts
+    max_tokens: Positive | None = 16
+    truncate_prompt_tokens: Positive | None = None
     echo: bool = False
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _one_prompt(cls, value: Any) -> str | list[int]:
-        if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str | list):
-            value = value[0]
-        try:
-            return _PROMPT.validate_python(value)
-        except ValidationError:
-            raise ValueError("Input should be one non-empty text, or its token ids") from None
+    logprobs: NumTop | None = None
+    suffix: str = ""
 
 
-class CompletionExchange:
-    def __init__(self, body: dict[str, Any], route: str, model: ModelCard) -> None:
-        self._body = parsed = CompletionBody.parse(body)
-        self._model = model
-        self._created = int(time.time())
-        # SageMaker's stream clients read lines of JSON; OpenAI's read server-sent events.
-        streamed = framing.SSE if route.startswith("/v1/") else framing.JSON_LINES
-        self.content_type = streamed if parsed.stream else framing.JSON
-        if parsed.min_tokens > parsed.max_tokens:
+class CompletionExchange(OpenAiExchange):
+    body: CompletionBody
+    id_prefix = "cmpl"
+    objects = ("text_completion", "text_completion")
+
+    def parse(self, body: dict[str, Any]) -> None:
+        if self.dialect not in ("async", "tgi"):  # LMI's other modes have no such schema
+            self.dialect = "openai"
+        self.open(parsed := CompletionBody.parse(body))
+        if parsed.suffix:
             raise RequestError(
-                f"min_tokens should be at most max_tokens ({parsed.max_tokens}), "
-                f"got {parsed.min_tokens}"
+                "suffix is not supported. Put the model's own infill tokens in prompt"
             )
-        self.request = parsed.build_request(
-            model,
-            encode_prompt("prompt", parsed.prompt, parsed.truncate_prompt_tokens, model),
-            sample=True,
+        parsed.num_sequences(len(parsed.prompt))
+        decode, prompts = self.served.card.tokenizer.decode, []
+        for prompt in parsed.prompt:
+            token_ids = self.served.encode("prompt", prompt, parsed.truncate_prompt_tokens)
+            prompts.append((prompt if isinstance(prompt, str) else decode(token_ids), token_ids))
+        self._offsets: dict[int, int] = {}
+        self.expect_replies(
+            prompts,
             max_new_tokens=parsed.max_tokens,
-            min_new_tokens=parsed.min_tokens,
-            ignore_eos=parsed.ignore_eos,
-            logprobs=False,
+            grammar=parsed.constraint(),
+            logprobs=parsed.logprobs is not None,
+            top_logprobs=parsed.logprobs or 0,
+            prompt_logprobs=parsed.echo and parsed.logprobs is not None,
         )
 
-    def write(self, events: Iterable[TokenEvent]) -> Iterator[bytes]:
-        text, count = self._echo(), 0
-        for count, event in enumerate(events, 1):  # noqa: B007
-            text += event.text
-            if self._body.stream:
-                yield self._record([_choice(text, event)])
-                text = ""
-        if not self._body.stream:
-            yield self._record([_choice(text, event)], count)
-            return
-        if self._body.stream_options.include_usage:
-            yield self._record([], count)
-        if self.content_type == framing.SSE:
-            yield b"data: [DONE]\n\n"
+    @classmethod
+    def in_place_of(cls, other: Exchange) -> "CompletionExchange":
+        """To write, as completions, the replies that another protocol asked for."""
+        writer = cls(other.served, other.route, other.adapter)
+        writer.open(CompletionBody.model_construct(prompt=[], stream=other.streams))
+        writer.replies, writer.groups = other.replies, [[reply] for reply in other.replies]
+        return writer
 
-    def _echo(self) -> str:
-        prompt = self._body.prompt if self._body.echo else ""
-        return prompt if isinstance(prompt, str) else self._model.tokenizer.decode(prompt)
+    def choice(self, reply: Reply) -> dict[str, Any]:
+        return self._choice(reply, reply.events, self.body.echo)
 
-    def _record(self, choices: list[dict[str, Any]], num_generated: int | None = None) -> bytes:
-        record: dict[str, Any] = {
-            "id": f"cmpl-{self.request.id}",
-            "object": "text_completion",
-            "created": self._created,
-            "model": self._model.name,
-            "choices": choices,
+    def choice_in_chunk(self, reply: Reply, event: TokenEvent) -> dict[str, Any]:
+        return self._choice(reply, [event], self.body.echo and len(reply.events) == 1)
+
+    def _choice(self, reply: Reply, events: list[TokenEvent], echo: bool) -> dict[str, Any]:
+        return {
+            "text": (reply.prompt if echo else "") + "".join(event.text for event in events),
+            "logprobs": None if self.body.logprobs is None else self._logprobs(reply, events, echo),
+            "finish_reason": self.finish_reason(reply),
         }
-        if num_generated is not None:
-            record["usage"] = {
-                "prompt_tokens": len(self.request.prompt),
-                "completion_tokens": num_generated,
-                "total_tokens": len(self.request.prompt) + num_generated,
-            }
-        return framing.frame(record, self.content_type, framing.COMPACT)
 
-    @staticmethod
-    def error(error: Exception) -> tuple[int, dict[str, Any]]:
-        refused = isinstance(error, RequestError)
-        code, kind = (400, "invalid_request_error") if refused else (500, "server_error")
-        return code, {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+    def _logprobs(self, reply: Reply, events: list[TokenEvent], echo: bool) -> dict[str, Any]:
+        tokenizer = reply.tokenizer
+        tokens: list[tuple[int, Score | None]] = [(event.token_id, event.score) for event in events]
+        lengths = [len(event.text) for event in events]
+        if echo:
+            prompt, pieces = reply.request.prompt, Detokenizer(tokenizer, ())
+            tokens[:0] = zip(prompt, reply.prompt_scores, strict=True)
+            lengths[:0] = [len(pieces.push(token_id)) for token_id in prompt]
+        *offsets, end = accumulate(lengths, initial=self._offsets.get(reply.index, 0))
+        self._offsets[reply.index] = end
 
+        def top(token_id: int, score: Score) -> dict[str, float]:
+            likeliest: dict[str, float] = {}
+            for i, logprob in (*score.top, (token_id, score.logprob)):
+                likeliest.setdefault(tokenizer.spell(i), logprob)  # two may be spelt alike
+            return likeliest
 
-def _choice(text: str, event: TokenEvent) -> dict[str, Any]:
-    reason = _FINISH_REASONS[event.finish_reason]
-    return {"index": 0, "text": text, "logprobs": None, "finish_reason": reason}
+        return {
+            "tokens": [tokenizer.spell(token_id) for token_id, _ in tokens],
+            "token_logprobs": [score and score.logprob for _, score in tokens],
+            "top_logprobs": [score and top(token_id, score) for token_id, score in tokens],
+            "text_offset": offsets,
+        }

@@ -4,15 +4,11 @@ import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import islice
 
 from rollserve import framing
-from rollserve.engine.client import EngineClient, Generation
-from rollserve.engine.types import ModelCard
-from rollserve.errors import CancelledError, GenerationError, RequestError
-from rollserve.protocols.base import Exchange
-from rollserve.protocols.parse import protocol_of, read_body
+from rollserve.messages import Input, Output, PairList
+from rollserve.messages.deferred import DeferredBody
 
 _CONTENT_TYPES = (
     framing.JSON_LINES,
@@ -22,17 +18,34 @@ _CONTENT_TYPES = (
 )
 
 
-def is_lines(data: bytes | bytearray, content_type: str) -> bool:
-    if content_type in _CONTENT_TYPES:
+def is_lines(inputs: Input) -> bool:
+    if inputs._media_type in _CONTENT_TYPES:
         return True
     if os.getenv("SAGEMAKER_BATCH", "").lower() != "true":
         return False
     # A job often calls its lines application/json, and one refusal would fail its whole file.
+    data = inputs.get_as_bytes() or b""
     try:
         json.loads(data)
     except (ValueError, RecursionError):
         return True
     return len(_split(data.strip())) == 1  # or else it is one request, indented
+
+
+def split_lines(inputs: Input) -> Iterator[Input]:
+    """Each line as a request of its own, with the same headers and query."""
+    content = inputs.content
+    query = [pair for pair in zip(content.keys, content.values, strict=True) if pair[0] != "data"]
+    for line in _split(inputs.get_as_bytes() or b""):
+        request = Input()
+        request.properties = inputs.properties
+        request.content = PairList(pair_list=[*query, ("data", line)])
+        yield request
+
+
+def as_line(reply: Output) -> bytes:
+    """A line break in JSON is only ever layout, and one here would shift every later reply."""
+    return b"".join(reply.read().splitlines()) + b"\n"
 
 
 def _split(data: bytes | bytearray) -> Sequence[bytes | bytearray]:
@@ -41,58 +54,16 @@ def _split(data: bytes | bytearray) -> Sequence[bytes | bytearray]:
     return data.splitlines() or [b""]
 
 
-class Lines:
+def answer_lines(inputs: Input, start: Callable[[Input], Output], window: int) -> Output:
     """Keeps the engine's batch full, without putting a whole file ahead of other callers."""
 
-    def __init__(
-        self,
-        data: bytes | bytearray,
-        is_text: bool,
-        route: str,
-        model: ModelCard,
-        engine: EngineClient,
-    ) -> None:
-        self._data, self._is_text, self._route = data, is_text, route
-        self._model, self._engine = model, engine
-        self._open: set[Generation] = set()
-        self._cancelled = False
+    def replies() -> Iterator[bytes]:
+        started = map(start, split_lines(inputs))
+        running = deque(islice(started, window))
+        while running:
+            yield as_line(running.popleft())
+            running.extend(islice(started, 1))
 
-    def replies(self) -> Iterator[bytes]:
-        started = map(self._start, _split(self._data))
-        window = deque(islice(started, 2 * self._model.max_batch_size))
-        while window:
-            yield window.popleft()()
-            window.extend(islice(started, 1))
-
-    def cancel(self) -> None:
-        self._cancelled = True
-        for generation in list(self._open):
-            generation.cancel()
-
-    def _start(self, line: bytes | bytearray) -> Callable[[], bytes]:
-        """Submits a line, and gives a function that waits for its reply."""
-        body = {}
-        try:
-            body = read_body(line, self._is_text) | {"stream": False}
-            exchange = protocol_of(self._route, body)(body, self._route, self._model)
-        except RequestError as error:
-            return partial(_error_line, protocol_of(self._route, body), error)
-        exchange.content_type = framing.JSON  # whatever formatter was asked for
-        generation = self._engine.submit(exchange.request)
-        self._open.add(generation)
-        if self._cancelled:  # perhaps just now, by another thread
-            generation.cancel()
-            raise CancelledError
-        return partial(self._finish, exchange, generation)
-
-    def _finish(self, exchange: Exchange, generation: Generation) -> bytes:
-        try:
-            return b"".join(exchange.write(generation)) + b"\n"
-        except GenerationError as error:
-            return _error_line(type(exchange), error)
-        finally:
-            self._open.remove(generation)
-
-
-def _error_line(protocol: type[Exchange], error: Exception) -> bytes:
-    return framing.frame(protocol.error(error)[1], framing.JSON_LINES, framing.COMPACT)
+    # Each line's own body sees to cancelling it: when its wait is interrupted, or it is dropped.
+    output = Output._defer(DeferredBody(replies(), lambda: None), stream=False)
+    return output.add_property("Content-Type", framing.JSON_LINES)

@@ -3,100 +3,144 @@
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, AliasChoices, Field
 
 from rollserve import framing
-from rollserve.engine.types import ModelCard, TokenEvent
+from rollserve.engine.types import TokenEvent
 from rollserve.errors import RequestError
-from rollserve.protocols.base import (
-    Integer,
-    One,
-    Parameters,
-    Schema,
-    StopStrings,
-    encode_prompt,
-)
+from rollserve.messages.request_io import Token
+from rollserve.protocols.exchange import Reply, token_of
+from rollserve.protocols.inputs import GenerateParameters, InputsExchange
+from rollserve.protocols.parameters import NamesAdapters
+from rollserve.protocols.schema import Positive, Texts
 
 _CONTENT_TYPES = {"json": framing.JSON, "jsonlines": framing.JSON_LINES, "sse": framing.SSE}
+_DEFAULT_NEW_TOKENS = 30
 
 
-class LmiParameters(Parameters):
-    max_new_tokens: Annotated[Integer, Field(ge=1)] | None = None
-    min_new_tokens: Annotated[Integer, Field(ge=0)] = 0
-    do_sample: bool | None = None
-    stop_sequences: StopStrings = []  # noqa: RUF012
-    ignore_eos_token: bool = False
-    truncate: Annotated[Integer, Field(ge=1)] | None = None
-    return_full_text: bool = False
-    details: bool = False
+def _no_beams(count: int) -> int:
+    if count != 1:
+        raise ValueError("Input should be 1, as beam search is not supported (best_of is)")
+    return count
+
+
+class LmiParameters(GenerateParameters):
+    n: Positive | None = Field(None, validation_alias=AliasChoices("n", "num_return_sequences"))
+    max_length: Positive | None = None
     output_formatter: Literal["json", "jsonlines", "sse", "none"] | None = None
-    num_beams: One = 1
+    num_beams: Annotated[Positive, AfterValidator(_no_beams)] = 1
 
 
-class LmiBody(Schema):
-    inputs: Annotated[str, Field(min_length=1)]
+class LmiBody(NamesAdapters):
+    inputs: Texts
     parameters: LmiParameters = LmiParameters()
     stream: bool = False
 
 
-class LmiExchange:
-    def __init__(self, body: dict[str, Any], route: str, model: ModelCard) -> None:
-        self._body = LmiBody.parse(body)
-        parameters = self._body.parameters
-        by_stream = framing.JSON_LINES if self._body.stream else framing.JSON
-        formatter = parameters.output_formatter or model.output_formatter
-        self.content_type = _CONTENT_TYPES.get(formatter, by_stream)
+class LmiExchange(InputsExchange):
+    parameters: LmiParameters
 
-        max_new_tokens = parameters.max_new_tokens or max(30, parameters.min_new_tokens)
-        if parameters.min_new_tokens > max_new_tokens:
+    def parse(self, body: dict[str, Any]) -> None:
+        if "requestType" in body and "inputs" not in body:
             raise RequestError(
-                f"parameters.min_new_tokens should be at most max_new_tokens ({max_new_tokens}), "
-                f"got {parameters.min_new_tokens}"
+                "Stateful sessions are not supported. Send the whole prompt each time"
             )
-        sample = parameters.do_sample
-        self.request = parameters.build_request(
-            model,
-            encode_prompt("inputs", self._body.inputs, parameters.truncate, model),
-            sample="temperature" in parameters.model_fields_set if sample is None else sample,
-            max_new_tokens=max_new_tokens,
-            min_new_tokens=parameters.min_new_tokens,
-            ignore_eos=parameters.ignore_eos_token,
-            logprobs=parameters.details or self.content_type != framing.JSON,
-            more_stops=parameters.stop_sequences,
+        parsed = LmiBody.parse(body)
+        self.parameters = parameters = parsed.parameters
+        self.is_list = isinstance(body["inputs"], list)
+        self.tgi_compat = self.served.settings.tgi_compat and self.dialect == "rolling"
+        self.wants_details = bool(
+            (self.tgi_compat if parameters.details is None else parameters.details)
+            or parameters.decoder_input_details
+            or parameters.top_n_tokens
         )
+        self.stream_as(self.choose_content_type(parsed.stream))
+        sample = self.samples_by_default() if parameters.do_sample is None else parameters.do_sample
+        self.expect_replies(parsed.inputs, parsed.adapters, sample, self.wants_details)
+
+    def samples_by_default(self) -> bool:
+        return "temperature" in self.parameters.model_fields_set
+
+    def choose_content_type(self, stream: bool) -> str:
+        streamed = framing.SSE if self.tgi_compat else framing.JSON_LINES
+        formatter = self.parameters.output_formatter or self.served.settings.output_formatter
+        return _CONTENT_TYPES.get(formatter, streamed if stream else framing.JSON)
+
+    def max_new_tokens(self, prompt_length: int) -> int:
+        parameters = self.parameters
+        if parameters.max_new_tokens or not parameters.max_length:
+            return parameters.max_new_tokens or max(_DEFAULT_NEW_TOKENS, parameters.min_new_tokens)
+        if self.served.card.encoder_decoder:
+            return parameters.max_length
+        if parameters.max_length <= prompt_length:
+            raise RequestError(
+                f"parameters.max_length counts the prompt's {prompt_length} tokens, so "
+                f"{parameters.max_length} leaves none. Give max_new_tokens"
+            )
+        return parameters.max_length - prompt_length
 
     def write(self, events: Iterable[TokenEvent]) -> Iterator[bytes]:
-        stream = self.content_type != framing.JSON
-        so_far = []
-        for event in events:
-            so_far.append(event)
-            record = {"token": _token(event)} if stream else {}
-            if event.finish_reason:
-                record |= self._summary(so_far, with_tokens=not stream)
-            if record:
-                yield framing.frame(record, self.content_type)
+        if self.streams:
+            for reply, event in self.follow(events):
+                yield framing.frame(self.line(reply, event), self.content_type)
+            return
+        self.gather(events)
+        results = [self.result(self.best(group)) for group in self.groups]
+        yield self.document(results)
 
-    def _summary(self, events: list[TokenEvent], with_tokens: bool) -> dict[str, Any]:
-        inputs, parameters = self._body.inputs, self._body.parameters
-        text = "".join(event.text for event in events)
-        summary: dict[str, Any] = {
-            "generated_text": inputs + text if parameters.return_full_text else text
+    def best(self, group: list[Reply]) -> list[Reply]:
+        return sorted(group, key=lambda reply: -reply.logprob)[: self.parameters.n]
+
+    def document(self, results: list[Any]) -> bytes:
+        listed = self.is_list or self.tgi_compat
+        return framing.frame(results if listed else results[0], framing.JSON)
+
+    def line(self, reply: Reply, event: TokenEvent) -> dict[str, Any]:
+        line: dict[str, Any] = {"index": reply.index} if self.is_list else {}
+        line["token"] = self.token(token_of(event))
+        if self.parameters.top_n_tokens:
+            line["top_tokens"] = self.tokens(reply.top_tokens(event.score))
+        if event.finish_reason:
+            line["generated_text"] = self.generated_text(reply)
+            if self.wants_details:
+                line["details"] = {**_ending(reply), "inputs": reply.prompt, **self._prefill(reply)}
+        return line
+
+    def result(self, replies: list[Reply]) -> Any:
+        best, *others = replies
+        result: dict[str, Any] = {"generated_text": self.generated_text(best)}
+        tokens = {**self._tokens(best), **self._prefill(best), **self._top_tokens(best)}
+        if len(self.groups[0]) > 1:
+            sequences = [
+                {**_ending(r), **self._tokens(r), "generated_text": self.generated_text(r)}
+                for r in others
+            ]
+            details = {"inputs": best.prompt, **_ending(best), **tokens}
+            result["details"] = details | {"best_of_sequences": sequences}
+        elif self.wants_details:
+            result["details"] = {**_ending(best), "inputs": best.prompt, **tokens}
+        return result
+
+    def token(self, token: Token) -> dict[str, Any]:
+        return token.as_tgi_dict() if self.tgi_compat else token.as_dict()
+
+    def tokens(self, tokens: Iterable[Token]) -> list[dict[str, Any]]:
+        return list(map(self.token, tokens))
+
+    def _tokens(self, reply: Reply) -> dict[str, Any]:
+        return {
+            "tokens": self.tokens(map(token_of, reply.events)) if reply.request.logprobs else []
         }
-        if parameters.details:
-            summary["details"] = {
-                "finish_reason": events[-1].finish_reason,
-                "generated_tokens": len(events),
-                "inputs": inputs,
-                **({"tokens": list(map(_token, events))} if with_tokens else {}),
-            }
-        return summary
 
-    @staticmethod
-    def error(error: Exception) -> tuple[int, dict[str, Any]]:
-        stage = "Input Parsing failed" if isinstance(error, RequestError) else "Generation failed"
-        return 424, {"error": f"{stage}. {error}", "code": 424}
+    def _prefill(self, reply: Reply) -> dict[str, Any]:
+        wanted = self.parameters.decoder_input_details
+        return {"prefill": self.tokens(reply.prompt_tokens())} if wanted else {}
+
+    def _top_tokens(self, reply: Reply) -> dict[str, Any]:
+        if not self.parameters.top_n_tokens:
+            return {}
+        return {"top_tokens": [self.tokens(reply.top_tokens(e.score)) for e in reply.events]}
 
 
-def _token(event: TokenEvent) -> dict[str, Any]:
-    token = {"id": event.token_id, "text": event.text, "log_prob": event.logprob}
-    return {**token, "special_token": True} if event.special else token
+def _ending(reply: Reply) -> dict[str, Any]:
+    return {"finish_reason": reply.finish_reason, "generated_tokens": len(reply.events)}

@@ -3,31 +3,59 @@
 import json
 from typing import Any
 
+from rollserve.dialects import Profile
 from rollserve.errors import RequestError
-from rollserve.protocols.base import Exchange
+from rollserve.protocols.chat import ChatExchange, OldTgiChatExchange
 from rollserve.protocols.completions import CompletionExchange
+from rollserve.protocols.exchange import Exchange
 from rollserve.protocols.lmi import LmiExchange
+from rollserve.protocols.lmi_profiles import AsyncExchange, DynamicExchange, OutputsExchange
+from rollserve.protocols.tgi import TgiExchange, TokenizeExchange
 
 _EXAMPLE = '{"inputs": "Hello"}'
 
+_FOR_INPUTS: dict[Profile, type[Exchange]] = {
+    "rolling": LmiExchange,
+    "0.23": OutputsExchange,
+    "dynamic": DynamicExchange,
+    "async": AsyncExchange,
+    "tgi": TgiExchange,
+}
+_FOR_ROUTE: dict[str, type[Exchange]] = {
+    "/v1/completions": CompletionExchange,
+    "/tokenize": TokenizeExchange,
+    "/chat_tokenize": TokenizeExchange,
+}
+# The field that decides, where a body has several.
+_ORDER = {"async": ("prompt", "inputs", "messages"), "tgi": ("inputs", "messages", "prompt")}
+_USUAL_ORDER = ("messages", "inputs", "prompt")
 
-def read_body(data: bytes | bytearray, is_text: bool) -> dict[str, Any]:
+
+def read_json(data: bytes | bytearray, is_text: bool) -> Any:
     try:
         text = data.decode(json.detect_encoding(data))
         if is_text and not text.lstrip().startswith("{"):
             return {"inputs": text}
-        body = json.loads(text)
+        return json.loads(text)
     except UnicodeDecodeError as error:
         raise RequestError(f"The body is not UTF-8, at byte {error.start}. Encode it so") from None
     except (ValueError, RecursionError) as error:
         several = isinstance(error, json.JSONDecodeError) and error.msg == "Extra data"
         remedy = "Send JSON Lines as application/jsonlines" if several else f"Send, say, {_EXAMPLE}"
         raise RequestError(f"The body is not JSON: {error}. {remedy}") from None
-    if not isinstance(body, dict):
+
+
+def read_body(data: bytes | bytearray, is_text: bool) -> dict[str, Any]:
+    if not isinstance(body := read_json(data, is_text), dict):
         raise RequestError(f"The body should be a JSON object, such as {_EXAMPLE}")
     return body
 
 
-def protocol_of(route: str, body: dict[str, Any]) -> type[Exchange]:
-    openai = route == "/v1/completions" or ("prompt" in body and body.get("inputs") is None)
-    return CompletionExchange if openai else LmiExchange
+def protocol_of(route: str, profile: Profile, body: dict[str, Any]) -> type[Exchange]:
+    if route == "/v1/chat/completions":
+        return OldTgiChatExchange if OldTgiChatExchange.sent(body) else ChatExchange
+    if route != "/invocations":
+        return _FOR_ROUTE.get(route, TgiExchange)
+    given = (field for field in _ORDER.get(profile, _USUAL_ORDER) if body.get(field) is not None)
+    for_field = {"messages": ChatExchange, "prompt": CompletionExchange}
+    return for_field.get(next(given, "inputs"), _FOR_INPUTS[profile])

@@ -1,53 +1,111 @@
 """From an Input to a deferred Output: pick the protocol, parse, submit, and write."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from rollserve import framing
-from rollserve.engine.client import EngineClient, Generation
-from rollserve.engine.types import ModelCard
+from rollserve.engine.client import EngineClient
 from rollserve.errors import GenerationError, RequestError
 from rollserve.messages import Input, Output
 from rollserve.messages.deferred import DeferredBody, EarlyFailureError
-from rollserve.messages.input import ROUTE
-from rollserve.protocols.base import Exchange
-from rollserve.protocols.lines import Lines, is_lines
+from rollserve.messages.formatters import Formatters
+from rollserve.messages.input import ADAPTER, ROUTE
+from rollserve.protocols.exchange import Exchange, Served
+from rollserve.protocols.formatting import format_input, format_output
+from rollserve.protocols.lines import answer_lines, is_lines
 from rollserve.protocols.parse import protocol_of, read_body
 
 
-def respond(inputs: Input, model: ModelCard, engine: EngineClient) -> Output:
-    route = inputs.get_property(ROUTE) or "/invocations"
-    data = inputs.get_as_bytes() or b""
-    content_type = (inputs.get_property("Content-Type") or "").partition(";")[0].strip().lower()
-    is_text = content_type == "text/plain"
-    if is_lines(data, content_type):
-        lines = Lines(data, is_text, route, model, engine)
-        output = Output._defer(DeferredBody(lines.replies(), lines.cancel), stream=False)
-        return output.add_property("Content-Type", framing.JSON_LINES)
+class Responder:
+    def __init__(self, served: Served, engine: EngineClient, formatters: Formatters) -> None:
+        self._served = served
+        self._engine = engine
+        self._formatters = replace(formatters)
 
-    body = {}
+    def __call__(self, requests: list[Input]) -> list[Output]:
+        return list(map(self._respond, requests))
+
+    def _respond(self, inputs: Input) -> Output:
+        if is_lines(inputs):
+            window = 2 * self._served.settings.max_rolling_batch_size
+            return answer_lines(inputs, partial(self._start, may_stream=False), window)
+        return self._start(inputs, may_stream=True)
+
+    def _start(self, inputs: Input, may_stream: bool) -> Output:
+        route = inputs.get_property(ROUTE) or "/invocations"
+        # Formatters were written for LMI's one route. Other servers' clients need their own shapes.
+        formatters = self._formatters if route == "/invocations" else Formatters()
+        body: dict[str, Any] = {}
+
+        def exchange_for(body: dict[str, Any]) -> Exchange:
+            protocol = protocol_of(route, self._served.settings.profile, body)
+            return protocol(self._served, route, _adapter_of(inputs), may_stream)
+
+        exchange = exchange_for(body)
+        try:
+            if route == "/v1/embeddings":
+                raise RequestError(
+                    "This model generates text. To embed, set option.task=text-embedding"
+                )
+            if formatters.input:
+                body = format_input(formatters.input, inputs, self._served)
+            else:
+                body = read_body(inputs.get_as_bytes() or b"", inputs._media_type == "text/plain")
+            exchange = exchange_for(body)
+            _parse(exchange, body)
+        except RequestError as error:
+            (refusal := Output())._fail(_failure(exchange, error))
+            return refusal
+
+        requests, stream = [reply.request for reply in exchange.replies], exchange.streams
+        if formatters.output:  # which is told of every token, and may stream whatever was asked
+            requests, stream = [replace(r, logprobs=True) for r in requests], may_stream
+        generation = self._engine.submit(*requests, stream=stream)
+        chunks = exchange.write(generation)
+        if formatters.output:
+            chunks = format_output(formatters.output, exchange, inputs, body, generation)
+        deferred = DeferredBody(_framed(exchange, chunks, generation.cancel), generation.cancel)
+        output = Output._defer(deferred, stream)
+        output.properties = exchange.headers
+        return (
+            output
+            if formatters.output
+            else output.add_property("Content-Type", exchange.content_type)
+        )
+
+
+def _adapter_of(inputs: Input) -> str | None:
+    given = (key for key in ("adapter", "adapters") if inputs.contains_key(key))
+    return inputs.get_property(ADAPTER) or next(map(inputs.get_as_string, given), None)
+
+
+def _parse(exchange: Exchange, body: dict[str, Any]) -> None:
     try:
-        body = read_body(data, is_text)
-        exchange = protocol_of(route, body)(body, route, model)
-    except RequestError as error:
-        code, record = protocol_of(route, body).error(error)
-        refusal = Output(code, "Invalid request").add_property("Content-Type", framing.JSON)
-        return refusal.add(framing.frame(record, framing.JSON, framing.COMPACT), key="data")
-
-    stream = exchange.content_type != framing.JSON
-    generation = engine.submit(exchange.request, stream)
-    output = Output._defer(DeferredBody(_chunks(exchange, generation), generation.cancel), stream)
-    return output.add_property("Content-Type", exchange.content_type)
+        exchange.parse(body)
+    except RecursionError:
+        raise RequestError("The body is nested too deeply. Flatten it") from None
 
 
-def _chunks(exchange: Exchange, generation: Generation) -> Iterator[bytes]:
+def _framed(
+    exchange: Exchange, chunks: Iterator[bytes], cancel: Callable[[], None]
+) -> Iterator[bytes]:
     begun = False
     try:
-        for chunk in exchange.write(generation):
+        for chunk in chunks:
             begun = True
             yield chunk
-    except GenerationError as error:
-        code, record = exchange.error(error)
+    except (GenerationError, RequestError) as error:
+        cancel()
         if not begun:
-            body = framing.frame(record, framing.JSON, framing.COMPACT)
-            raise EarlyFailureError(code, body) from None
-        yield framing.frame(record, exchange.content_type, framing.COMPACT)
+            raise _failure(exchange, error) from None
+        framed_as = exchange.content_type if exchange.streams else framing.JSON_LINES
+        yield framing.frame(exchange.error(error)[2], framed_as, framing.COMPACT)
+
+
+def _failure(exchange: Exchange, error: Exception) -> EarlyFailureError:
+    code, content_type, record = exchange.error(error)
+    return EarlyFailureError(
+        code, framing.frame(record, content_type, framing.COMPACT), content_type
+    )

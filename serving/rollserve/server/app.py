@@ -10,9 +10,14 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from rollserve.config.settings import Settings
-from rollserve.server.invocation import Invocation, RefusalError, Reply
+from rollserve.dialects import dialect_of
+from rollserve.server import openapi
+from rollserve.server.adapters import adapter_routes
+from rollserve.server.errors import RefusalError
+from rollserve.server.invocation import Invocation, Reply
 from rollserve.server.management import model_routes
 from rollserve.server.models import Models
+from rollserve.server.other_apis import openai_routes, tgi_info, tgi_routes
 from rollserve.server.runtime import TARGET_MODEL, runtime_routes
 
 _HEALTH = {
@@ -27,8 +32,12 @@ def create_app(models: Models) -> FastAPI:
     app = FastAPI(title="rollserve", version=version("rollserve"), redoc_url=None)
 
     def invocation(request: Request, route: str) -> Response:
-        name = request.query_params.get("model_name") or request.headers.get(TARGET_MODEL)
-        return Invocation(models.find(name), route, request.headers)
+        name = request.query_params.get("model_name") or request.headers.get("model_name")
+        try:
+            supervisor = models.find(name or request.headers.get(TARGET_MODEL))
+        except RefusalError as refusal:
+            return Reply.refusing(refusal, dialect_of(route, "rolling")).as_response()
+        return Invocation(supervisor, route, request.headers)
 
     @app.get("/ping")
     @app.post("/ping")
@@ -37,14 +46,20 @@ def create_app(models: Models) -> FastAPI:
         if models.first is None:
             return JSONResponse({})
         code, status = _HEALTH[models.first.state]
-        return JSONResponse({models.first.deployment.names[0]: {"status": status}}, code)
+        deployment, health = models.first.deployment, {"status": status}
+        return JSONResponse(health if deployment.archive else {deployment.names[0]: health}, code)
 
     @app.get("/info")
     async def info(model_name: str | None = None) -> Response:
         """How the model is served, and each way that was tried, with the result of its proof."""
         supervisor = models.find(model_name)
         about = {"version": app.version, "state": supervisor.state}
-        return JSONResponse(about | (msgspec.to_builtins(supervisor.report) or {}))
+        report = supervisor.report
+        if report is None:
+            return JSONResponse(about)
+        return JSONResponse(
+            about | msgspec.to_builtins(report) | tgi_info(report, supervisor.deployment.settings)
+        )
 
     @app.get("/execution-parameters")
     async def execution_parameters() -> dict[str, Any]:
@@ -60,7 +75,7 @@ def create_app(models: Models) -> FastAPI:
 
     @app.post("/invocations")
     async def invocations(request: Request) -> Response:
-        """SageMaker's route. The body picks the schema: `inputs` is LMI's, `prompt` OpenAI's."""
+        """SageMaker's route. The body picks the schema, by `inputs`, `messages` or `prompt`."""
         return invocation(request, "/invocations")
 
     @app.post("/predictions/{model:path}")
@@ -68,28 +83,28 @@ def create_app(models: Models) -> FastAPI:
         """As `/invocations`, for a model by name."""
         return Invocation(models.find(model), "/invocations", request.headers)
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        """OpenAI's completions."""
-        return invocation(request, "/v1/completions")
-
     @app.exception_handler(RefusalError)
     async def refuse(request: Request, error: RefusalError) -> Response:
-        return error.reply.as_response()
+        return Reply.refusing(error).as_response()
 
     @app.exception_handler(RequestValidationError)
     async def bad_query(request: Request, error: RequestValidationError) -> Response:
         message = "; ".join(f"{detail['loc'][-1]}: {detail['msg']}" for detail in error.errors())
-        return Reply.error(400, "BadRequestException", message).as_response()
+        return Reply.refusing(RefusalError(400, "BadRequestException", message)).as_response()
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         kind = "MethodNotAllowed" if error.status_code == 405 else "ResourceNotFound"
         message = f"There is no {request.method} {request.url.path}. /docs lists the routes."
-        reply = Reply.error(error.status_code, f"{kind}Exception", message)
+        reply = Reply.refusing(RefusalError(error.status_code, f"{kind}Exception", message))
         reply.headers.update(error.headers or {})
         return reply.as_response()
 
+    app.include_router(openai_routes(models, invocation))
+    app.include_router(tgi_routes(models, invocation))
+    app.include_router(adapters := adapter_routes(models))
+    app.include_router(adapters, prefix="/models/{model}")
     app.include_router(model_routes(models))
     app.include_router(runtime_routes(models))
+    openapi.describe_bodies(app, models.first.deployment.settings if models.first else Settings())
     return app

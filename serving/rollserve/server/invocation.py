@@ -6,6 +6,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import Any
 from uuid import uuid4
 
 from fastapi import Request, Response
@@ -13,7 +14,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from rollserve import framing, wire
+from rollserve.dialects import Dialect, dialect_of
 from rollserve.messages.input import ROUTE
+from rollserve.server.errors import RefusalError
 from rollserve.server.supervisor import Supervisor, UnavailableError
 from rollserve.server.worker_process import BrokenReplyError, Messages
 
@@ -31,11 +34,8 @@ class Reply:
     rest: AsyncIterator[bytes] | None = None
 
     @classmethod
-    def error(cls, code: int, kind: str, message: str) -> "Reply":
-        """A failure of the front's own, in the shape of DJL's."""
-        body = json.dumps({"code": code, "type": kind, "message": message}, indent=2) + "\n"
-        retry = {"Retry-After": "1"} if code == 503 else {}
-        return cls(code, {"Content-Type": framing.JSON, **retry}, body.encode())
+    def refusing(cls, refusal: RefusalError, dialect: Dialect = "rolling") -> "Reply":
+        return cls(*refusal.written(dialect))
 
     def header(self, name: str) -> str | None:
         return next((v for k, v in self.headers.items() if k.lower() == name.lower()), None)
@@ -44,15 +44,7 @@ class Reply:
         return Response(self.data, self.code, self.headers)
 
 
-class RefusalError(Exception):
-    """The front answers a request by itself, with an error."""
-
-    def __init__(self, code: int, kind: str, message: str) -> None:
-        super().__init__(message)
-        self.reply = Reply.error(code, kind, message)
-
-
-Adapter = Callable[[Reply], Awaitable[Reply]]
+Gateway = Callable[[Reply], Awaitable[Reply]]
 
 
 class Invocation(Response):
@@ -63,13 +55,14 @@ class Invocation(Response):
         supervisor: Supervisor,
         route: str,
         headers: Mapping[str, str],
-        adapt: Adapter | None = None,
+        adapt: Gateway | None = None,
     ) -> None:
         super().__init__()
         self._supervisor = supervisor
         self._id = str(uuid4())
         self._properties = {**_as_properties(headers), "requestId": self._id, ROUTE: route}
         self._adapt = adapt
+        self._dialect = dialect_of(route, supervisor.deployment.settings.profile)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -78,7 +71,7 @@ class Invocation(Response):
         except ClientDisconnect:
             return
         except RefusalError as refusal:
-            await self._send(refusal.reply, send)
+            await self._send(Reply.refusing(refusal, self._dialect), send)
             return
         query = [(key, value.encode()) for key, value in request.query_params.multi_items()]
         call = wire.Call(self._id, self._properties, [*query, ("data", body)])
@@ -98,7 +91,11 @@ class Invocation(Response):
 
     async def _answer(self, call: wire.Call, send: Send) -> None:
         async with aclosing(self._supervisor.call(call)) as messages:
-            await self._send(await _first_reply(messages), send)
+            try:
+                reply = await first_reply(messages)
+            except RefusalError as refusal:
+                reply = Reply.refusing(refusal, self._dialect)
+            await self._send(reply, send)
 
     async def _send(self, reply: Reply, send: Send) -> None:
         if self._adapt:
@@ -126,13 +123,13 @@ class Invocation(Response):
         await write(last, more=False)
 
 
-async def _first_reply(messages: Messages) -> Reply:
+async def first_reply(messages: Messages) -> Reply:
     try:
         head = await anext(messages)
     except UnavailableError as error:
-        return Reply.error(503, "WlmCapacityException", str(error))
+        raise RefusalError(503, "WlmCapacityException", str(error)) from None
     except BrokenReplyError as error:
-        return Reply.error(500, "EngineException", str(error))
+        raise RefusalError(500, "EngineException", str(error)) from None
     assert isinstance(head, wire.Head)
     rest = (part.data async for part in messages if part.data) if head.more else None
     return Reply(head.code, head.headers, head.data, rest)
@@ -146,6 +143,15 @@ async def read_body(request: Request, limit: int) -> bytes:
             message = f"The body is over the limit of {limit} bytes (max_request_size)."
             raise RefusalError(413, "BadRequestException", message)
     return bytes(body)
+
+
+async def read_fields(request: Request) -> dict[str, Any]:
+    """Of a management call, which LMI takes in the query and SageMaker sends as JSON."""
+    try:
+        return {**request.query_params, **json.loads(await read_body(request, 1 << 16) or "{}")}
+    except (ValueError, TypeError, RecursionError):
+        message = "Give the fields in the query, or as a JSON object."
+        raise RefusalError(400, "BadRequestException", message) from None
 
 
 def _as_properties(headers: Mapping[str, str]) -> dict[str, str]:

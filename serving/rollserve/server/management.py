@@ -1,13 +1,18 @@
 """The `/models` routes, by which SageMaker runs a multi-model endpoint."""
 
-import json
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import PositiveInt
+from pydantic import BaseModel, Field, PositiveInt
 
-from rollserve.server.invocation import Invocation, RefusalError, read_body
+from rollserve.server.errors import RefusalError
+from rollserve.server.invocation import Invocation, read_fields
 from rollserve.server.models import Models
+
+
+class ModelFields(BaseModel):
+    model_name: Annotated[str, Field(min_length=1)]
+    url: Annotated[str, Field(min_length=1, description="A folder or an archive on the server")]
 
 
 def model_routes(models: Models) -> APIRouter:
@@ -27,19 +32,12 @@ def model_routes(models: Models) -> APIRouter:
     async def load(request: Request) -> dict[str, str]:
         """`model_name` and `url`, as JSON or in the query. Answers once the model is proved."""
         try:
-            fields = {
-                **request.query_params,
-                **json.loads(await read_body(request, 1 << 16) or "{}"),
-            }
-            name, url = fields["model_name"], fields["url"]
-            if not (isinstance(name, str) and isinstance(url, str) and name and url):
-                raise TypeError
-            (name + url).encode()  # which a lone surrogate fails
-        except (ValueError, TypeError, KeyError, RecursionError):
+            fields = ModelFields.model_validate(await read_fields(request))
+        except (RefusalError, ValueError):
             message = 'Send {"model_name": NAME, "url": FOLDER}, both of them text.'
             raise RefusalError(400, "BadRequestException", message) from None
-        await models.load(name, url)
-        return {"status": f'Model "{name}" registered.'}
+        await models.load(fields.model_name, fields.url)
+        return {"status": f'Model "{fields.model_name}" registered.'}
 
     @router.get("")
     async def list_models(next_page_token: str = "", limit: PositiveInt = 100) -> dict[str, Any]:

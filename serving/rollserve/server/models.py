@@ -11,7 +11,7 @@ from pathlib import Path
 from rollserve.config.locate import Deployment
 from rollserve.errors import NoMemoryError, StartupError
 from rollserve.resources import available_memory, format_bytes
-from rollserve.server.invocation import RefusalError
+from rollserve.server.errors import RefusalError
 from rollserve.server.supervisor import DRAIN_SECONDS, Supervisor
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,14 @@ logger = logging.getLogger(__name__)
 _WORKER_BYTES = 600 << 20  # Python, torch and transformers, before any weights
 _DEFAULTS = {"OPTION_KV_CACHE_MEMORY_BYTES": "512MiB"}  # a lone model's share would be most of it
 # These name the start-up model, and would put it in the place of every other.
-_NOT_INHERITED = ("HF_MODEL_ID", "OPTION_MODEL_ID", "OPTION_S3URL", "OPTION_SERVED_MODEL_NAME")
+_NOT_INHERITED = (
+    "HF_MODEL_ID",
+    "MODEL_ID",
+    "LORA_ADAPTERS",
+    "OPTION_MODEL_ID",
+    "OPTION_S3URL",
+    "OPTION_SERVED_MODEL_NAME",
+)
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,10 @@ from rollserve.errors import StartupError
 logger = logging.getLogger(__name__)
 
 
-async def python_for(model_dir: Path, scratch: Path) -> Path:
+async def python_for(requirements: Path, scratch: Path) -> Path:
     """The interpreter that the model's workers should run."""
-    if not (requirements := model_dir / "requirements.txt").is_file():
+    model_dir = requirements.parent
+    if not requirements.is_file():
         return Path(sys.executable)
     logger.info("Installing %s", requirements)
     python = await asyncio.to_thread(_layer, scratch / "venv")

@@ -23,19 +23,30 @@ logger = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 75  # longer than proxies keep theirs, so that we never close under a request
 
 
-def run(deployment: Deployment | None, roots: Sequence[Path], host: str, port: int) -> None:
+def run(
+    deployment: Deployment | None,
+    roots: Sequence[Path],
+    host: str,
+    port: int,
+    also_port: int | None,
+) -> None:
     """Serve until told to stop. Raises StartupError if the deployment's model does not load."""
-    with _listen(host, port) as listener:
-        uvloop.run(_serve(deployment, roots, listener))
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(_listen(host, port))]
+        if also_port and also_port != port:
+            with contextlib.suppress(StartupError):
+                listeners.append(stack.enter_context(_listen(host, also_port)))
+        uvloop.run(_serve(deployment, roots, listeners))
 
 
 async def _serve(
-    deployment: Deployment | None, roots: Sequence[Path], listener: socket.socket
+    deployment: Deployment | None, roots: Sequence[Path], listeners: list[socket.socket]
 ) -> None:
     began = time.monotonic()
-    host, port = listener.getsockname()[:2]
+    host, port = listeners[0].getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    logger.info("Listening on %s", url)
+    others = "".join(f" and port {other.getsockname()[1]}" for other in listeners[1:])
+    logger.info("Listening on %s%s", url, others)
 
     models = Models(Supervisor(deployment) if deployment else None, roots)
     server = uvicorn.Server(
@@ -77,7 +88,7 @@ async def _serve(
     supervising = asyncio.create_task(supervise())
     limiting = asyncio.create_task(limit_the_drain())
     try:
-        await server.serve([listener])
+        await server.serve(listeners)
     finally:
         limiting.cancel()
         supervising.cancel()

@@ -8,7 +8,8 @@ from fastapi import APIRouter, Request, Response
 
 from rollserve import framing
 from rollserve.sagemaker import eventstream
-from rollserve.server.invocation import Adapter, Invocation, RefusalError, Reply
+from rollserve.server.errors import RefusalError
+from rollserve.server.invocation import Gateway, Invocation, Reply
 from rollserve.server.models import Models
 from rollserve.server.worker_process import BrokenReplyError
 
@@ -20,11 +21,11 @@ _MAX_ORIGINAL_MESSAGE = 2048
 def runtime_routes(models: Models) -> APIRouter:
     router = APIRouter(prefix="/endpoints/{endpoint}", tags=["SageMaker Runtime"])
 
-    def invocation(request: Request, adapt: Adapter) -> Response:
+    def invocation(request: Request, adapt: Gateway) -> Response:
         try:
             supervisor = models.find(request.headers.get(TARGET_MODEL))
         except RefusalError as refusal:
-            return _model_error(refusal.reply).as_response()
+            return _model_error(Reply.refusing(refusal)).as_response()
         return Invocation(supervisor, "/invocations", _forwarded(request.headers), adapt)
 
     @router.post("/invocations")
@@ -58,7 +59,7 @@ async def _buffer(reply: Reply) -> Reply:
         if reply.rest:
             chunks += [chunk async for chunk in reply.rest]
     except BrokenReplyError as error:
-        return _model_error(Reply.error(500, "EngineException", str(error)))
+        return _model_error(Reply.refusing(RefusalError(500, "EngineException", str(error))))
     if reply.code >= 400:
         return _model_error(Reply(reply.code, {}, b"".join(chunks)))
     return Reply(200, _returned(reply, "Content-Type"), b"".join(chunks))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from rollserve import wire
+from rollserve.config.adapters import find_adapters
 from rollserve.config.locate import Deployment
 from rollserve.errors import StartupError
 from rollserve.report import Report
@@ -38,6 +39,8 @@ class Supervisor:
         self._reports: dict[str, Report] = {}  # by model, since a handler may load several
         self.deployment = deployment
         self._settings = deployment.settings
+        starts_with = find_adapters(deployment.model_dir, self._settings.lora_adapters)
+        self.adapters = starts_with if self._settings.lora else {}
         self._python: Path | None = None
         self._worker: WorkerProcess | None = None
         self._settled = asyncio.Event()  # clear during a restart, which requests wait out
@@ -106,11 +109,18 @@ class Supervisor:
     async def _load(self) -> WorkerProcess:
         scratch = self.deployment.scratch.path
         model_dir = self.deployment.model_dir or scratch  # which is empty, for a bare Hub id
-        self._python = self._python or await python_for(model_dir, scratch)
+        named = self.deployment.archive and self.deployment.archive.model.get("requirementsFile")
+        requirements = model_dir / (named or "requirements.txt")
+        self._python = self._python or await python_for(requirements, scratch)
         worker = self._worker = await WorkerProcess.spawn(self._python, self._keep)
         logger.info("Worker %d is loading the model", worker.pid)
         properties = self.deployment.configuration.values()
-        await worker.load(wire.Load(str(model_dir), properties, list(self._reports.values())))
+        adapters = [adapter.properties() for adapter in self.adapters.values()]
+        reports, is_restart = list(self._reports.values()), self.state == "restarting"
+        for name in await worker.load(
+            wire.Load(str(model_dir), properties, reports, adapters, is_restart)
+        ):
+            self.adapters.pop(name, None)
         return worker
 
     def _enter(self, state: State) -> None:

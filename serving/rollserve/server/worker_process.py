@@ -106,12 +106,15 @@ class WorkerProcess:
     def pid(self) -> int:
         return self._process.pid
 
-    async def load(self, load: wire.Load) -> None:
+    async def load(self, load: wire.Load) -> list[str]:
+        """Returns the adapters that it could not load, and does without."""
         self._send(load)
         match await self._receive():
+            case wire.Ready(lost_adapters):
+                return lost_adapters
             case wire.LoadFailed(reason, out_of_memory):
                 raise (NoMemoryError if out_of_memory else StartupError)(reason)
-            case None:
+            case _:
                 await self.stop()
                 crash = LoadCrashedError(status := self._exit.result())
                 raise NoMemoryError(str(crash)) if status == -signal.SIGKILL else crash

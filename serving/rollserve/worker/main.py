@@ -9,11 +9,19 @@ from pathlib import Path
 from typing import NoReturn
 
 from rollserve import wire
+from rollserve.config.settings import Settings
+from rollserve.config.torchserve import ModelArchive
 from rollserve.errors import StartupError, describe, is_out_of_memory
 from rollserve.logs import configure_logging
 from rollserve.report import journal
-from rollserve.worker.calls import Calls
+from rollserve.worker import loading
+from rollserve.worker.concurrent import drive_concurrently
+from rollserve.worker.djl import DjlHandler
 from rollserve.worker.handler import Handler
+from rollserve.worker.steps import drive_steps
+from rollserve.worker.tickets import Inbox
+from rollserve.worker.torchserve.handler import TorchServeHandler
+from rollserve.worker.turns import Turns
 
 logger = logging.getLogger("rollserve.worker")
 
@@ -55,28 +63,62 @@ def main() -> None:
     load = channel.receive()
     assert isinstance(load, wire.Load)
     journal.connect(load.reports, lambda report: channel.send(wire.Progress(report)))
-    calls = Calls(channel.send)
+    inbox = Inbox(channel.send)
     threading.Thread(
-        target=_listen, args=(channel, calls), name="rollserve-front", daemon=True
+        target=_listen, args=(channel, inbox), name="rollserve-front", daemon=True
     ).start()
     try:
-        handler = Handler.load(Path(load.model_dir), load.properties)
+        handler = _load(Path(load.model_dir), load.properties)
+        lost = [a["name"] for a in load.adapters if not _register(handler, a, load.is_restart)]
     except BaseException as error:
         if not isinstance(error, StartupError):
             logger.exception("The handler failed to load")
         channel.send(wire.LoadFailed(describe(error), is_out_of_memory(error)))
         _exit(1)
-    channel.send(wire.Ready())
-    calls.serve(handler)
+    channel.send(wire.Ready(lost))
+    if isinstance(handler, DjlHandler) and handler.mode == "async":
+        drive_concurrently(handler, inbox)
+    drive_steps(handler, inbox)
+    Turns(handler, inbox).serve()
 
 
-def _listen(channel: Channel, calls: Calls) -> None:
+def _load(model_dir: Path, properties: dict[str, str]) -> Handler:
+    loading.enter(model_dir)
+    settings = Settings.parse(properties)
+    if not settings.entry_point and (archive := ModelArchive.find(model_dir)):
+        return TorchServeHandler(model_dir, archive, settings)
+    placement = {"model_dir": str(model_dir), "device_id": "0" if loading.has_gpu() else "-1"}
+    if "tensor_parallel_degree" in properties:
+        placement["tensor_parallel_degree"] = "1"
+    handler = DjlHandler(loading.find_module(model_dir, settings), settings, placement)
+    handler.warm_up(properties)
+    return handler
+
+
+def _register(handler: Handler, adapter: dict[str, str], is_restart: bool) -> bool:
+    """An adapter whose files have gone since it was registered must not keep the model down."""
+    try:
+        if isinstance(handler, DjlHandler) and handler.register(adapter):
+            logger.info("Adapter %s is loaded", adapter["name"])
+            return True
+        logger.warning(
+            "Adapter %s is left out: the handler has no register_adapter()", adapter["name"]
+        )
+    except Exception as error:
+        message = f"Cannot load adapter {adapter['name']}. {describe(error)}"
+        if not is_restart:
+            raise StartupError(message) from error
+        logger.error("%s", message)
+    return False
+
+
+def _listen(channel: Channel, inbox: Inbox) -> None:
     while True:
         match channel.receive():
             case wire.Call() as call:
-                calls.add(call)
+                inbox.add(call)
             case wire.Cancel(call_id):
-                calls.cancel(call_id)
+                inbox.cancel(call_id)
 
 
 def _on_thread_failure(failure: threading.ExceptHookArgs) -> None:

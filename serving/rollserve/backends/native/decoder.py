@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from rollserve.backends.native.lora import Mixture
 from rollserve.backends.native.positions import Rope
 from rollserve.backends.native.spec import DecoderSpec, Role
 from rollserve.backends.native.weights import Weights
@@ -73,6 +74,7 @@ class Layer:
         spec, weights, ops = parts.spec, parts.weights, parts.ops
         self.spec = spec
         self.ops = ops
+        self.index = index
         self.attention_norm = parts.norm("attention_norm", index)
         self.qkv = ops.linear(weights.read_qkv(index), bits=weights.bits("qkv"))
         self.attention = ops.attention(
@@ -90,29 +92,38 @@ class Layer:
         self.down = parts.linear("down", index)
         self.down_norm = parts.norm("down_norm", index)
 
-    def __call__(self, hidden: Rows, batch: Batch, wanted: Tensor | None = None) -> Rows:
+    def __call__(
+        self, hidden: Rows, batch: Batch, mixture: Mixture, wanted: Tensor | None = None
+    ) -> Rows:
         """An op's second argument is a residual, which it adds as it writes.
 
         Every row's keys and values are cached. The rest may be for some `wanted` rows only.
         """
         form = self.spec.residual
         normed = hidden if form == "post_norm" else self.attention_norm(hidden)
-        attended = self.attention(self.qkv(normed), batch)
+        shift = mixture.shift(self.index, "qkv", normed)
+        attended = self.attention(self.qkv(normed, None, shift), batch)
         if wanted is not None:
             hidden, normed, attended = (
                 self.ops.select(x, wanted) for x in (hidden, normed, attended)
             )
+            mixture = mixture.select(wanted)
+        shift = mixture.shift(self.index, "out", attended)
         if form == "post_norm":
-            hidden = self.attention_norm(self.out(attended, hidden))
-            return self.mlp_norm(self.down(self.up(hidden), hidden))
+            hidden = self.attention_norm(self.out(attended, hidden, shift))
+            return self.mlp_norm(self._mlp(hidden, hidden, mixture))
         if form == "parallel":
             normed = normed if self.mlp_norm is _unchanged else self.mlp_norm(hidden)
-            return self.down(self.up(normed), self.out(attended, hidden))
+            return self._mlp(normed, self.out(attended, hidden, shift), mixture)
         if self.out_norm is not _unchanged:
-            hidden = self.out_norm(self.out(attended), hidden)
-            return self.down_norm(self.down(self.up(self.mlp_norm(hidden))), hidden)
-        hidden = self.out(attended, hidden)
-        return self.down(self.up(self.mlp_norm(hidden)), hidden)
+            hidden = self.out_norm(self.out(attended, None, shift), hidden)
+            return self.down_norm(self._mlp(self.mlp_norm(hidden), None, mixture), hidden)
+        hidden = self.out(attended, hidden, shift)
+        return self._mlp(self.mlp_norm(hidden), hidden, mixture)
+
+    def _mlp(self, x: Rows, residual: Rows | None, mixture: Mixture) -> Rows:
+        x = self.up(x, None, mixture.shift(self.index, "up", x))
+        return self.down(x, residual, mixture.shift(self.index, "down", x))
 
 
 class Decoder:
@@ -132,12 +143,12 @@ class Decoder:
         self.final_norm = parts.norm("final_norm")
         self.project_out = parts.projection("project_out")
 
-    def __call__(self, token_ids: Tensor, batch: Batch, rows: Tensor) -> Tensor:
+    def __call__(self, token_ids: Tensor, batch: Batch, mixture: Mixture, rows: Tensor) -> Tensor:
         """Run the tokens, caching their keys and values, and return the logits of some `rows`."""
         spec, hidden = self.spec, self.embed_norm(self._embed(token_ids, batch.positions))
         for layer in self.layers[:-1]:
-            hidden = layer(hidden, batch)
-        hidden = self.final_norm(self.layers[-1](hidden, batch, rows))
+            hidden = layer(hidden, batch, mixture)
+        hidden = self.final_norm(self.layers[-1](hidden, batch, mixture, rows))
         logits = self.ops.tensor(self.head(self.project_out(hidden)))
         if spec.logit_scale:
             logits *= spec.logit_scale

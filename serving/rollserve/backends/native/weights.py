@@ -77,26 +77,10 @@ class Weights:
         return Affine(weight.t() if self._is_transposed(role) else weight, bias)
 
     def read_qkv(self, layer: int) -> Affine:
-        """One matrix: all queries, then all keys, then all values."""
-        spec = self._spec
-        if not self.has("qkv"):
-            weights, biases = zip(*(self.read(r, layer) for r in ("q", "k", "v")), strict=True)
-            return Affine(torch.cat(weights), None if biases[0] is None else torch.cat(biases))
-
-        def ungroup(rows: Tensor) -> Tensor:
-            groups = rows.unflatten(0, (spec.num_kv_heads, -1, spec.head_dim))
-            parts = (groups[:, :-2], groups[:, -2:-1], groups[:, -1:])
-            return torch.cat([part.flatten(0, 2) for part in parts])
-
-        fused = self.read("qkv", layer)
-        return _map(ungroup, fused) if spec.qkv_by_group else fused
+        return join_qkv(self._spec, lambda role: self.read(role, layer))
 
     def read_up(self, layer: int) -> tuple[Affine, Affine | None]:
-        """The MLP's first matrix, and its gate if it has one."""
-        if not self.has("gate_up"):
-            return self.read("up", layer), self.read("gate", layer) if self.has("gate") else None
-        fused, size = self.read("gate_up", layer), self._spec.mlp_size
-        return _map(lambda rows: rows[size:], fused), _map(lambda rows: rows[:size], fused)
+        return split_up(self._spec, lambda role: self.read(role, layer))
 
     def _tensor(self, name: str) -> Tensor:
         tensor = self._checkpoint.read(self._stored[name])
@@ -115,7 +99,7 @@ class Weights:
 
     def _expect(self) -> Iterator[tuple[str, tuple[Role, tuple[int, ...]]]]:
         for role in self._spec.names:
-            shape = _shape(self._spec, role)
+            shape = shape_of(self._spec, role)
             for layer in range(len(self._spec.layers) if role in _LAYER_ROLES else 1):
                 name = self._name(role, layer)
                 yield f"{name}.weight", (role, shape[::-1] if self._is_transposed(role) else shape)
@@ -146,7 +130,29 @@ class Weights:
                 )
 
 
-def _shape(spec: DecoderSpec, role: Role) -> tuple[int, ...]:
+def join_qkv(spec: DecoderSpec, read: Callable[[Role], Affine]) -> Affine:
+    """One matrix: all queries, then all keys, then all values."""
+    if "qkv" not in spec.names:
+        weights, biases = zip(*(read(role) for role in ("q", "k", "v")), strict=True)
+        return Affine(torch.cat(weights), None if biases[0] is None else torch.cat(biases))
+
+    def ungroup(rows: Tensor) -> Tensor:
+        groups = rows.unflatten(0, (spec.num_kv_heads, -1, spec.head_dim))
+        parts = (groups[:, :-2], groups[:, -2:-1], groups[:, -1:])
+        return torch.cat([part.flatten(0, 2) for part in parts])
+
+    return _map(ungroup, read("qkv")) if spec.qkv_by_group else read("qkv")
+
+
+def split_up(spec: DecoderSpec, read: Callable[[Role], Affine]) -> tuple[Affine, Affine | None]:
+    """The MLP's first matrix, and its gate if it has one."""
+    if "gate_up" not in spec.names:
+        return read("up"), read("gate") if "gate" in spec.names else None
+    fused, size = read("gate_up"), spec.mlp_size
+    return _map(lambda rows: rows[size:], fused), _map(lambda rows: rows[:size], fused)
+
+
+def shape_of(spec: DecoderSpec, role: Role) -> tuple[int, ...]:
     hidden, mlp, embed = spec.hidden_size, spec.mlp_size, spec.embed_size or spec.hidden_size
     queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
     shapes: dict[Role, tuple[int, ...]] = {

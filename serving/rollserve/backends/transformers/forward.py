@@ -68,8 +68,9 @@ class Forward:
         state: State | None,
         num_cached: int,
         padding: Padding | None = None,
+        keep: int = 1,
     ) -> tuple[Tensor, State]:
-        """Each row's last logits. With no `padding`, the model works out positions for itself."""
+        """Logits as [rows, keep, vocabulary]. With no `padding`, the model works out positions."""
         if self._cache_name is None:
             raise UnsupportedModelError("its forward takes no cache")
         target_ids = self._tensor(targets)
@@ -93,12 +94,12 @@ class Forward:
                 positions = padding.target.cumsum(1)[:, num_cached:] - 1
                 arguments[f"{self._target}position_ids"] = positions
 
-        output = self._call(arguments, use_cache=True, keep=1)
+        output = self._call(arguments, use_cache=True, keep=keep)
         caches = (getattr(output, name, None) for name in CACHE_NAMES)
         if (cache := next((c for c in caches if c is not None), None)) is None:
             raise UnsupportedModelError("its forward returns no cache")
         encoded = output.encoder_last_hidden_state if self.encoder_decoder else None
-        return output.logits[:, -1].clone(), State(cache, encoded)
+        return output.logits[:, -keep:].clone(), State(cache, encoded)
 
     @torch.no_grad()
     def _call(self, arguments: dict[str, Any], use_cache: bool, keep: int) -> Any:

@@ -48,7 +48,7 @@ def load_library_class(
     if type(config) not in classes:
         raise UnsupportedModelError(f"a {config.model_type} model does not generate text")
     if heads := [name for name in config.architectures or () if _OTHER_TASKS.search(name)]:
-        raise UnsupportedModelError(f"a {heads[0]} does not generate text. Serve it by a model.py")
+        raise UnsupportedModelError(f"a {heads[0]} does not generate text. Check option.task")
     model_class = classes[type(config)]
     if model_class.config_class is type(text_config := config.get_text_config()):
         config = text_config  # the text part of a model that also sees or hears

@@ -39,7 +39,7 @@ class _Sequence:
     num_cached: int = 0  # of the target
     cache: _Cache | None = None
     row: int = 0
-    logits: Tensor = field(init=False)
+    logits: Tensor = field(init=False)  # of its last few tokens
 
     @property
     def length(self) -> int:
@@ -71,23 +71,22 @@ class TransformersRunner:
 
     def run(self, plan: StepPlan) -> Logits:
         self._sequences = {chunk.sequence_id: self._extend(chunk) for chunk in plan}
-        generating, sampling = [], []
+        generating, wanted = [], []
         for chunk, sequence in zip(plan, self._sequences.values(), strict=True):
-            if chunk.samples:
-                sampling.append(sequence)
-            if not (chunk.samples or self.reads_in_chunks):
-                continue
-            if not self._cached:
-                sequence.logits = self._forward.uncached(sequence.source, sequence.target, 1)[0]
+            if keep := chunk.num_logits:
+                wanted.append(sequence)
+            if not (self._cached and (chunk.samples or self.reads_in_chunks)):
+                if keep:
+                    sequence.logits = self._forward.uncached(sequence.source, sequence.target, keep)
             elif self._layout and sequence.cache and len(chunk.token_ids) == 1 and chunk.samples:
                 generating.append(sequence)
             else:
-                self._advance([sequence], None)
+                self._advance([sequence], None, max(keep, 1))
         for batch in _batches(generating):
             self._advance(batch, self._merge(batch))
-        if not sampling:
+        if not wanted:
             return np.empty((0, self._vocab_size), np.float32)
-        return torch.stack([s.logits[: self._vocab_size] for s in sampling]).float().cpu().numpy()
+        return torch.cat([s.logits[:, : self._vocab_size] for s in wanted]).float().cpu().numpy()
 
     def _extend(self, chunk: Chunk) -> _Sequence:
         sequence = self._sequences[chunk.sequence_id] if chunk.start else _Sequence()
@@ -97,13 +96,13 @@ class TransformersRunner:
         )
         return sequence
 
-    def _advance(self, batch: list[_Sequence], padding: Padding | None) -> None:
+    def _advance(self, batch: list[_Sequence], padding: Padding | None, keep: int = 1) -> None:
         """Read the new tokens of sequences that are the rows of one cache, in order."""
         old = batch[0].cache
         state, width = (old.state, old.width) if old else (None, 0)
         targets = [sequence.target[sequence.num_cached :] for sequence in batch]
         sources = [sequence.source for sequence in batch]
-        logits, state = self._forward.cached(sources, targets, state, width, padding)
+        logits, state = self._forward.cached(sources, targets, state, width, padding, keep)
         cache = _Cache(state, len(batch), width + len(targets[0]))
         for sequence, row in zip(batch, logits, strict=True):
             sequence.cache, sequence.logits, sequence.num_cached = cache, row, len(sequence.target)

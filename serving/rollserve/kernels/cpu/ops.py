@@ -62,6 +62,12 @@ class CpuOps:
     def select(self, x: Rows, indices: Tensor) -> Rows:
         return self.stream.select(x, indices.numpy())
 
+    def zeros(self, count: int, width: int) -> Rows:
+        return self.stream.zeros(count, width)
+
+    def scatter(self, x: Rows, indices: Tensor, into: Rows) -> None:
+        self.stream.scatter(x, indices.numpy(), into)
+
     def linear(
         self,
         affine: Affine,
@@ -114,8 +120,8 @@ class PackedLinear:
             gate is not None,
         )
 
-    def __call__(self, x: Rows, residual: Rows | None = None) -> Rows:
-        return self._kernel.call(self._stream, x, residual)
+    def __call__(self, x: Rows, residual: Rows | None = None, shift: Rows | None = None) -> Rows:
+        return self._kernel.call(self._stream, x, residual, shift)
 
     def embed(self, ids: Tensor) -> Rows:
         return self._kernel.lookup(self._stream, ids.numpy())

@@ -75,8 +75,9 @@ struct Linear {
     return {weight.data(), kind, count, depth, step_bytes, steps * step_bytes};
   }
 
-  Rows call(Stream& stream, const Rows& x, const Rows* residual) const {
+  Rows call(Stream& stream, const Rows& x, const Rows* residual, const Rows* shift) const {
     REQUIRE(x.width == depth);
+    REQUIRE(!shift || (shift->count == x.count && shift->width == width * (gated ? 2 : 1)));
     const Rows out = stream.output(x.count, width);
     const LinearArgs args{stream.hold(x),
                           panels(),
@@ -86,7 +87,8 @@ struct Linear {
                           hold_residual(stream, residual, out),
                           out.data(),
                           x.count,
-                          width};
+                          width,
+                          shift ? stream.hold(*shift) : nullptr};
     stream.add([args, op = *this] { linear(args); });
     return out;
   }
@@ -214,6 +216,22 @@ Rows select(Stream& stream, const Rows& x, Indices rows) {
   return out;
 }
 
+Rows zeros(Stream& stream, int64_t count, int64_t width) {
+  REQUIRE(count >= 0 && width >= 0);
+  const Rows out = stream.output(count, width);
+  stream.add([to = out.data(), size = count * width] { std::fill_n(to, size, 0.f); });
+  return out;
+}
+
+void scatter(Stream& stream, const Rows& x, Indices rows, const Rows& into) {
+  REQUIRE(dim(rows, 0) == x.count && reach(rows) <= into.count && x.width == into.width);
+  REQUIRE(x.buffer != into.buffer);
+  stream.add([rows, width = x.width, from = stream.hold(x), to = stream.hold(into)] {
+    for (size_t i = 0; i < rows.size(); ++i)
+      std::copy_n(from + i * width, width, to + rows(i) * width);
+  });
+}
+
 Rows copy_of(Floats<2> array) {
   const Rows rows{dim(array, 0), dim(array, 1)};
   std::copy_n(array.data(), array.size(), rows.data());
@@ -267,12 +285,14 @@ EXPANDED_MODULE(MODULE_NAME, m) {
       .def(nb::init<>())
       .def("discard", [](Stream& stream) { stream = {}; })
       .def("select", ::rollserve::select)
+      .def("zeros", zeros)
+      .def("scatter", scatter)
       .def("result", result);
   nb::class_<Batch>(m, "Batch").def(nb::init<Indices, Indices, Indices, Array<int32_t, 2>>());
   nb::class_<Linear>(m, "Linear")
       .def(nb::init<Bytes, int, int64_t, int64_t, MaybeFloats<2>, int, bool>(), in, in, in, in,
            maybe, in, in)
-      .def("call", &Linear::call, in, in, maybe)
+      .def("call", &Linear::call, in, in, maybe, maybe)
       .def("lookup", &Linear::lookup);
   nb::class_<Norm>(m, "Norm")
       .def(nb::init<Floats<1>, MaybeFloats<1>, float, bool>(), in, maybe, in, in)

@@ -34,6 +34,9 @@ struct LinearArgs {
   const float* residual;  // [rows, width], or null
   float* out;             // [rows, width]
   int64_t rows, width;
+  // Added before the activation: [rows, width], or if gated [rows, 2 * width] with the gate's
+  // first.
+  const float* shift = nullptr;
 };
 
 void linear(const LinearArgs& args);

@@ -40,6 +40,13 @@ inline void epilogue(const LinearArgs& a, int64_t row, int64_t panel, Vec first,
     first += load(a.bias + panel * kPanelWidth);
     second += load(a.bias + panel * kPanelWidth + kLanes);
   }
+  if (a.shift) {
+    const float* shift = a.shift + row * a.width * (a.gated ? 2 : 1);
+    const int64_t column = panel * (a.gated ? kLanes : kPanelWidth), count = a.width - column;
+    first += load_first(shift + column, count);
+    second += a.gated ? load_first(shift + a.width + column, count)
+                      : load_first(shift + column + kLanes, count - kLanes);
+  }
   if (a.gated) return put(panel * kLanes, activate(first, a.activation) * second);
   put(panel * kPanelWidth, activate(first, a.activation));
   put(panel * kPanelWidth + kLanes, activate(second, a.activation));

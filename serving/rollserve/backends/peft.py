@@ -1,0 +1,88 @@
+"""Reads a LoRA adapter as PEFT saves it. What it cannot account for, it refuses."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load
+from torch import Tensor
+
+from rollserve.backends.checkpoint import read_json, reading
+from rollserve.errors import StartupError, some
+
+_MATRIX = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+_MERGE = "Merge it into its base model with PEFT's merge_and_unload(), and serve that"
+# PEFT names its variants `use_...` or `..._config`. These few leave the mathematics as it is.
+_HARMLESS = ("use_rslora", "eva_config", "megatron_config")
+_ALSO_VARIANTS = ("alora_invocation_tokens", "layer_replication", "target_parameters")
+_PLAIN_STARTS = ("gaussian", "eva", "orthogonal")  # the others also change the base weights
+
+
+class Update(NamedTuple):
+    """A matrix W becomes W + scale * b @ a."""
+
+    a: Tensor  # [rank, in]
+    b: Tensor  # [out, rank]
+    scale: float
+
+
+def read_adapter(folder: Path) -> dict[str, Update]:
+    """By the name of the module that each changes."""
+    if not (folder / "adapter_config.json").is_file():
+        raise StartupError(
+            f"There is no adapter_config.json in {folder}. Give what save_pretrained() wrote."
+        )
+    config, tensors = read_json(folder / "adapter_config.json"), _read_tensors(folder)
+    if variants := _variants(config):
+        raise StartupError(f"It is not plain LoRA: its config has {some(variants)}. {_MERGE}.")
+    if others := [name for name in tensors if not _MATRIX.fullmatch(name)]:
+        raise StartupError(f"It has tensors other than LoRA's: {some(others)}. {_MERGE}.")
+    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise StartupError(f"It has NaN or infinity in {some(broken)}. Train it again.")
+    halves = {m.group(1, 2): tensors[m[0]] for m in map(_MATRIX.fullmatch, tensors) if m}
+    updates = {}
+    for module in sorted({module for module, _ in halves}):
+        a, b = halves.get((module, "A")), halves.get((module, "B"))
+        if a is None or b is None or not (a.ndim == b.ndim == 2 and 0 < len(a) == b.shape[1]):
+            raise StartupError(f"Its lora_A and lora_B for {module} are not a pair. Save it again.")
+        with reading(folder / "adapter_config.json", "Mend r, lora_alpha and their patterns."):
+            rank = _for(module, config, "rank_pattern", "r")
+            alpha = _for(module, config, "alpha_pattern", "lora_alpha")
+        if rank != len(a):
+            raise StartupError(
+                f"Its config gives {module} a rank of {rank:g}, and its weights {len(a)}. "
+                "Check that they belong together."
+            )
+        updates[module] = Update(a, b, alpha / (rank**0.5 if config.get("use_rslora") else rank))
+    return updates
+
+
+def _read_tensors(folder: Path) -> dict[str, Tensor]:
+    if (file := folder / "adapter_model.bin").exists() and not any(folder.glob("*.safetensors")):
+        with reading(file):
+            return dict(torch.load(file, "cpu", weights_only=True))
+    with reading(file := folder / "adapter_model.safetensors"):
+        return dict(load(file.read_bytes()))  # not mapped, since an update may overwrite it
+
+
+def _variants(config: Mapping[str, Any]) -> list[str]:
+    found = [
+        key
+        for key, value in config.items()
+        if value and key not in _HARMLESS
+        if key.startswith("use_") or key.endswith("_config") or key in _ALSO_VARIANTS
+    ]
+    if (kind := config.get("peft_type", "LORA")) != "LORA":
+        found.append(f"peft_type={kind}")
+    if isinstance(start := config.get("init_lora_weights"), str) and start not in _PLAIN_STARTS:
+        found.append(f"init_lora_weights={start}")
+    return found
+
+
+def _for(module: str, config: Mapping[str, Any], patterns: str, default: str) -> float:
+    for pattern, value in (config.get(patterns) or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            return float(value)
+    return float(config.get(default, 8))

@@ -1,0 +1,170 @@
+"""Models that do not generate: embedders, classifiers and transformers' pipelines."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from rollserve.backends.checkpoint import Checkpoint, read_json
+from rollserve.errors import RequestError, StartupError, some
+
+EMBEDDING = "text-embedding"
+AUTO_CLASSES = {
+    EMBEDDING: "AutoModel",
+    "text-classification": "AutoModelForSequenceClassification",
+    "zero-shot-classification": "AutoModelForSequenceClassification",
+    "token-classification": "AutoModelForTokenClassification",
+    "fill-mask": "AutoModelForMaskedLM",
+    "question-answering": "AutoModelForQuestionAnswering",
+}
+# A pipeline takes others too, such as `num_workers`, which are not for a caller to choose.
+_PARAMETERS = frozenset([
+    "top_k", "function_to_apply", "return_all_scores", "truncation", "max_length", "padding",
+    "aggregation_strategy", "ignore_labels", "stride", "targets", "candidate_labels",
+    "hypothesis_template", "multi_label", "doc_stride", "max_answer_len",
+    "handle_impossible_answer",
+])  # fmt: skip
+_MAX_ROWS, _MAX_TOKENS = 32, 8192  # in one pass, padding included
+_CHARS_PER_TOKEN = 64  # far above that of any real text
+
+Encoding = dict[str, list[int]]
+# From [tokens, width], without padding.
+_POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "cls": lambda rows: rows[0],
+    "mean": lambda rows: rows.mean(0),
+    "max": lambda rows: rows.amax(0),
+    "lasttoken": lambda rows: rows[-1],
+}
+
+
+class TransformersTask:
+    def __init__(self, name: str, task: str, model: Any, tokenizer: Any, folder: Path) -> None:
+        self.name, self.task, self.model, self.tokenizer = name, task, model, tokenizer
+        self.max_rows = 1  # until padded batches are proved
+        self.pipeline = None
+        tokenizer.padding_side = "right"  # which leaves each token its position
+        positions = getattr(model.config, "max_position_embeddings", None) or 2048
+        self.max_length: int = min(tokenizer.model_max_length, positions)
+        if task == EMBEDDING:
+            self._pool = _pooling(folder)
+            if (path := folder / "sentence_bert_config.json").exists():
+                self.max_length = read_json(path).get("max_seq_length") or self.max_length
+        else:
+            tokenizer.model_max_length = self.max_length
+            self.pipeline = transformers.pipeline(
+                task, model, tokenizer=tokenizer, device=model.device
+            )
+
+    def tokenize(self, item: str | tuple[str, str] | list[int], truncate: bool) -> Encoding:
+        limit = self.max_length
+        if isinstance(item, list):
+            if not item or not all(0 <= token_id < len(self.tokenizer) for token_id in item):
+                raise RequestError(f"An input needs token ids from 0 to {len(self.tokenizer) - 1}")
+            encoding = {"input_ids": item[: limit if truncate else None]}
+        else:
+            texts = (
+                text[: limit * _CHARS_PER_TOKEN]
+                for text in ([item] if isinstance(item, str) else item)
+            )
+            cut = {"truncation": True, "max_length": limit} if truncate else {}
+            encoding = dict(
+                self.tokenizer(*texts, return_attention_mask=False, verbose=False, **cut)
+            )
+        if len(encoding["input_ids"]) > limit:
+            raise RequestError(
+                f"An input has more than the model's {limit} tokens. Shorten or truncate it"
+            )
+        return encoding
+
+    def embed(self, items: Sequence[Encoding]) -> list[list[float]]:
+        return [self._pool(rows).tolist() for rows in self.forward(items)]
+
+    def rank(self, items: Sequence[Encoding]) -> list[list[float]]:
+        scores = (x.sigmoid() if len(x) == 1 else x.softmax(0) for x in self.forward(items))
+        return [row.tolist() for row in scores]
+
+    def predict(self, items: Sequence[Any], **parameters: Any) -> list[Any]:
+        assert self.pipeline
+        if unknown := parameters.keys() - _PARAMETERS:
+            raise RequestError(
+                f"parameters has {some(unknown)}; it may have {', '.join(sorted(_PARAMETERS))}"
+            )
+        if parameters.get("max_length"):
+            parameters["max_length"] = min(parameters["max_length"], self.max_length)
+        if self.task == "text-classification" and not parameters.get("truncation"):
+            for text in (item for item in items if isinstance(item, str)):
+                self.tokenize(text, truncate=False)
+        # From a generator, every pipeline gives a result for each item, even if there is only one.
+        return list(self.pipeline((item for item in items), batch_size=self.max_rows, **parameters))
+
+    @torch.no_grad()
+    def forward(self, items: Sequence[Encoding]) -> list[Tensor]:
+        """For each item, the model's first output, without padding."""
+        outputs = {}
+        for indices in self._passes([len(item["input_ids"]) for item in items]):
+            rows = [self._with_types(items[index]) for index in indices]
+            batch = self.tokenizer.pad(
+                rows, padding=len(rows) > 1, return_tensors="pt", verbose=False
+            )
+            results = self.model(**batch.to(self.model.device))[0].float().cpu()
+            by_token = self.task not in ("text-classification", "zero-shot-classification")
+            for index, result in zip(indices, results, strict=True):
+                outputs[index] = result[: len(items[index]["input_ids"])] if by_token else result
+        return [outputs[index] for index in range(len(items))]
+
+    def _with_types(self, item: Encoding) -> Encoding:
+        wanted = "token_type_ids" in self.tokenizer.model_input_names
+        return {"token_type_ids": [0] * len(item["input_ids"]), **item} if wanted else item
+
+    def _passes(self, lengths: list[int]) -> Iterator[list[int]]:
+        """Items of like length go together."""
+        waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        while waiting:
+            count = max(1, min(self.max_rows, _MAX_TOKENS // lengths[waiting[0]]))
+            yield waiting[:count]
+            del waiting[:count]
+
+
+def load_for_task(
+    checkpoint: Checkpoint, task: str, dtype: torch.dtype, device: torch.device, trusted: bool
+) -> Any:
+    transformers.utils.logging.disable_progress_bar()
+    model, found = getattr(transformers, AUTO_CLASSES[task]).from_pretrained(
+        checkpoint.folder, dtype=dtype, trust_remote_code=trusted, output_loading_info=True
+    )
+    unread = "pooler." if task == EMBEDDING else "\0"
+    if missing := [key for key in found["missing_keys"] if unread not in key]:
+        raise StartupError(
+            f"The checkpoint lacks {some(missing)}, which {task} needs. Check option.task."
+        )
+    return model.to(device).eval()
+
+
+def _pooling(folder: Path) -> Callable[[Tensor], Tensor]:
+    """As sentence-transformers' files say, and the mean where there are none."""
+    mode = "mean"
+    listed = read_json(path, list) if (path := folder / "modules.json").exists() else []
+    for module in listed:
+        kind = module["type"].rpartition(".")[2]
+        if kind == "Pooling":
+            config = read_json(folder / module["path"] / "config.json")
+            chosen = (
+                key for key, value in config.items() if key.startswith("pooling_mode_") and value
+            )
+            names = (
+                key.removeprefix("pooling_mode_").removesuffix("s").removesuffix("_token")
+                for key in chosen
+            )
+            mode = str(config.get("pooling_mode") or " and ".join(names))
+        elif kind not in ("Transformer", "Normalize"):
+            raise StartupError(
+                f"The model has a {kind} module, which is not supported. Serve it by a model.py."
+            )
+    if mode not in _POOLINGS:
+        raise StartupError(
+            f"The model pools by {mode}, which is not supported. Serve it by a model.py."
+        )
+    return _POOLINGS[mode]

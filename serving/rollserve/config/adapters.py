@@ -1,0 +1,32 @@
+"""The LoRA adapters that a model starts with."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+FOLDER = "adapters"
+
+
+class Adapter(NamedTuple):
+    """`preload` and `pin` are only remembered: every adapter is loaded at once, and stays."""
+
+    name: str
+    src: str
+    preload: bool = True
+    pin: bool = False
+
+    def properties(self) -> dict[str, str]:
+        """As a handler's `register_adapter` is given it."""
+        flags = {"preload": str(self.preload).lower(), "pin": str(self.pin).lower()}
+        return {"name": self.name, "src": self.src, **flags}
+
+
+def find_adapters(model_dir: Path | None, listed: str | None) -> dict[str, Adapter]:
+    """`listed` is TGI's LORA_ADAPTERS: Hub ids and `name=path`, with commas between."""
+    inside = sorted((model_dir / FOLDER).glob("[!.]*")) if model_dir else []
+    sources = {folder.name: str(folder) for folder in inside if folder.is_dir()}
+    for entry in filter(None, map(str.strip, (listed or "").split(","))):
+        name, equals, source = map(str.strip, entry.partition("="))
+        name, source = (name, source) if equals else (entry.partition("@")[0], entry)
+        path = (model_dir or Path.cwd()) / source
+        sources[name] = str(path) if path.exists() else source
+    return {name: Adapter(name, source) for name, source in sources.items()}

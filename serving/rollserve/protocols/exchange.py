@@ -1,0 +1,174 @@
+"""What every protocol is: a parser of one body, and a writer of its reply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollserve import framing
+from rollserve.config.settings import Settings
+from rollserve.dialects import Dialect, dialect_of, error_record
+from rollserve.engine.tokenizer import Tokenizer
+from rollserve.engine.types import Adapter, ModelCard, Request, Score, TokenEvent
+from rollserve.errors import RequestError, UnknownAdapterError, some
+from rollserve.messages.request_io import Token
+
+
+@dataclass(frozen=True)
+class Served:
+    """All that a parser knows of the model."""
+
+    card: ModelCard
+    settings: Settings
+    adapters: Mapping[str, Adapter]
+
+    @property
+    def prompt_limit(self) -> int:
+        longest = self.card.max_model_len - 1
+        return min(self.settings.max_input_tokens or longest, longest)
+
+    def adapter(self, name: str | None) -> Adapter | None:
+        if not name:
+            return None
+        if (adapter := self.adapters.get(name)) is None:
+            known = f"There are {some(list(self.adapters))}" if self.adapters else "None is loaded"
+            why = known if self.settings.lora else "LoRA is not enabled (option.enable_lora)"
+            raise UnknownAdapterError(f"There is no adapter {name[:100]!r}. {why}")
+        return adapter
+
+    def encode(
+        self, field: str, prompt: str | list[int], truncate: int | None = None, framed: bool = True
+    ) -> list[int]:
+        limit, tokenizer = self.prompt_limit, self.card.tokenizer
+        if isinstance(prompt, list):
+            token_ids: list[int] | None = prompt[-min(truncate, limit) :] if truncate else prompt
+        elif truncate:
+            token_ids = tokenizer.encode_tail(prompt, min(truncate, limit))
+        else:
+            token_ids = tokenizer.encode(prompt, limit, framed)
+        if token_ids is None or len(token_ids) > limit:
+            count = f"{len(token_ids)} tokens" if token_ids else "too many tokens"
+            why = f"since max_model_len is {self.card.max_model_len} and the reply needs one"
+            why = "by max_input_tokens" if limit == self.settings.max_input_tokens else why
+            remedy = "Shorten it, or have it truncated" if framed else "Shorten it"
+            raise RequestError(f"{field} has {count}; the limit is {limit}, {why}. {remedy}")
+        if not token_ids:
+            raise RequestError(f"{field} has no tokens; it needs at least 1")
+        self.check_token_ids(field, token_ids)
+        return token_ids
+
+    def check_token_ids(self, field: str, token_ids: Iterable[int]) -> None:
+        last = self.card.vocab_size - 1
+        for token_id in token_ids:
+            if not 0 <= token_id <= last:
+                raise RequestError(
+                    f"{field} has token {token_id}; the model's run from 0 to {last}"
+                )
+
+
+@dataclass
+class Reply:
+    """One sequence, as far as it has come."""
+
+    request: Request
+    prompt: str
+    index: int  # among all of its exchange's
+    tokenizer: Tokenizer
+    events: list[TokenEvent] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(event.text for event in self.events)
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.events[-1].finish_reason if self.events else None
+
+    @property
+    def logprob(self) -> float:
+        return sum(event.logprob or 0 for event in self.events)
+
+    @property
+    def mean_logprob(self) -> float:
+        return self.logprob / len(self.events)
+
+    @property
+    def seed(self) -> int | None:
+        sampling = self.request.sampling
+        return sampling.seed if sampling.temperature else None
+
+    @property
+    def prompt_scores(self) -> list[Score | None]:
+        """Nothing predicts the first token, or any that an encoder reads."""
+        scores = self.events[0].prompt_scores
+        return [*[None] * (len(self.request.prompt) - len(scores)), *scores]
+
+    def prompt_tokens(self) -> list[Token]:
+        return [
+            Token(token_id, self.tokenizer.spell(token_id), score.logprob if score else None)
+            for token_id, score in zip(self.request.prompt, self.prompt_scores, strict=True)
+        ]
+
+    def top_tokens(self, score: Score | None) -> list[Token]:
+        spell, special = self.tokenizer.spell, self.tokenizer.special_ids
+        return [Token(i, spell(i), p, i in special) for i, p in (score.top if score else ())]
+
+
+def token_of(event: TokenEvent) -> Token:
+    return Token(event.token_id, event.text, event.logprob, event.special)
+
+
+class Exchange(ABC):
+    def __init__(
+        self, served: Served, route: str, adapter: str | None = None, may_stream: bool = True
+    ) -> None:
+        """`adapter` is one that was named outside the body, and wins."""
+        self.served = served
+        self.route = route
+        self.adapter = adapter
+        self.may_stream = may_stream
+        self.dialect: Dialect = dialect_of(route, served.settings.profile)
+        self.replies: list[Reply] = []
+        self.content_type = framing.JSON  # a stream's, unless it is plain JSON
+        self.headers: dict[str, str] = {}  # which an unstreamed reply may add to until it is whole
+
+    @abstractmethod
+    def parse(self, body: dict[str, Any]) -> None:
+        """Say what replies to expect, or raise a RequestError."""
+
+    @abstractmethod
+    def write(self, events: Iterable[TokenEvent]) -> Iterator[bytes]: ...
+
+    def error(self, error: Exception) -> tuple[int, str, dict[str, Any]]:
+        """The status, content type and record for a failure before the first byte."""
+        code, record = error_record(self.dialect, error)
+        return code, framing.JSON, record
+
+    @property
+    def streams(self) -> bool:
+        return self.content_type != framing.JSON
+
+    def stream_as(self, content_type: str) -> None:
+        self.content_type = content_type if self.may_stream else framing.JSON
+
+    def expect(self, prompt: str, requests: Iterable[Request]) -> list[Reply]:
+        tokenizer, first = self.served.card.tokenizer, len(self.replies)
+        self.replies += [Reply(r, prompt, i, tokenizer) for i, r in enumerate(requests, first)]
+        return self.replies[first:]
+
+    def adapters_for(self, count: int, named: Sequence[str | None]) -> list[Adapter | None]:
+        """For each of `count` prompts, from the one name for all or the name for each."""
+        names = [self.adapter] if self.adapter else named or [""]
+        if len(names) not in (1, count):
+            raise RequestError(f"adapters should have one name, or {count}; got {len(names)}")
+        return list(map(self.served.adapter, names)) * (count // len(names))
+
+    def follow(self, events: Iterable[TokenEvent]) -> Iterator[tuple[Reply, TokenEvent]]:
+        by_id = {reply.request.id: reply for reply in self.replies}
+        for event in events:
+            (reply := by_id[event.request_id]).events.append(event)
+            yield reply, event
+
+    def gather(self, events: Iterable[TokenEvent]) -> None:
+        for _ in self.follow(events):
+            pass

@@ -1,0 +1,229 @@
+"""Calls a user's formatters, in whichever of LMI's signatures they were written."""
+
+import inspect
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from rollserve.config.settings import Settings
+from rollserve.engine.types import TokenEvent
+from rollserve.errors import GenerationError, RequestError, describe
+from rollserve.framing import COMPACT
+from rollserve.messages import Input
+from rollserve.messages.deferred import users_turn
+from rollserve.messages.output import as_bytes
+from rollserve.messages.request_io import Sequence, TextGenerationOutput, TextInput
+from rollserve.protocols.completions import CompletionExchange
+from rollserve.protocols.exchange import Exchange, Served, token_of
+from rollserve.protocols.openai import OpenAiExchange
+from rollserve.protocols.parse import read_body
+
+logger = logging.getLogger(__name__)
+
+Formatter = Callable[..., Any]
+
+
+def configs_of(settings: Settings) -> SimpleNamespace:
+    """The settings, as LMI's handlers name them."""
+    return SimpleNamespace(**dict(settings), model_id_or_path=settings.model_id or ".")
+
+
+def format_input(formatter: Formatter, inputs: Input, served: Served) -> dict[str, Any]:
+    """The body that the request stands for."""
+    pretrained = served.card.tokenizer.pretrained
+    offered = {
+        "tokenizer": pretrained,
+        "configs": configs_of(served.settings),
+        "rolling_batch": SimpleNamespace(get_tokenizer=lambda: pretrained),
+        "is_rolling_batch": True,
+    }
+    first, *others = inspect.signature(formatter).parameters.values()
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in others):
+        offered = {p.name: offered[p.name] for p in others if p.name in offered}
+    if first.annotation is first.empty:
+        takes_dict = "payload" in first.name or served.settings.profile == "async"
+    else:
+        takes_dict = "Input" not in str(first.annotation)
+    given = read_body(inputs.get_as_bytes() or b"", is_text=False) if takes_dict else inputs
+    with _calling("input", RequestError):
+        result = formatter(given, **offered)
+        if isinstance(result, dict):
+            return result
+        if not isinstance(result, TextInput):
+            raise TypeError(f"it should return a TextInput or a dict, not {type(result).__name__}")
+        chosen = {"output_formatter": result.output_formatter}
+        parameters = dict(result.parameters) | (
+            chosen if isinstance(result.output_formatter, str) else {}
+        )
+    return {
+        "inputs": result.input_text,
+        "parameters": parameters,
+        "stream": parameters.get("stream"),
+        "adapters": result.adapters,
+    }
+
+
+def format_output(
+    formatter: Formatter,
+    exchange: Exchange,
+    inputs: Input,
+    body: dict[str, Any],
+    events: Iterable[TokenEvent],
+) -> Iterator[bytes]:
+    first, *others = parameters = list(inspect.signature(formatter).parameters.values())
+    annotation = str(first.annotation)
+    if "RequestOutput" in annotation or "TextGenerationOutput" in annotation:
+        write = _ByOutput(formatter)
+    elif len(others) >= 4:
+        write = _ByOutput(_by_token(formatter, len(parameters)))
+    elif first.name == "request_output":
+        write = _ByOutput(formatter)
+    else:
+        yield from _by_record(formatter, exchange, events)
+        return
+    for output in _outputs(exchange, inputs, body, events):
+        with _calling("output", GenerationError):
+            chunk = as_bytes(write(output) or "")
+        if chunk:
+            yield chunk
+
+
+@contextmanager
+def _calling(which: str, failure: type[Exception]) -> Iterator[None]:
+    with users_turn():
+        try:
+            yield
+        except Exception as error:
+            logger.exception("The %s formatter failed", which)
+            raise failure(f"The {which} formatter failed: {describe(error)}") from None
+
+
+def _outputs(
+    exchange: Exchange, inputs: Input, body: dict[str, Any], events: Iterable[TokenEvent]
+) -> Iterator[TextGenerationOutput]:
+    """The same object again after each token."""
+    first, given = exchange.replies[0], body.get("parameters")
+    parameters = dict(given if isinstance(given, dict) else {} if "inputs" in body else body)
+    request_id = inputs.get_property("requestId") or first.request.id
+    request = TextInput(
+        request_id,
+        request_id,
+        parameters=parameters | {"stream": bool(body.get("stream"))},
+        server_parameters=parameters,
+        tgi_compat=exchange.served.settings.tgi_compat,
+        input_text=body.get("inputs") or first.prompt,
+        input_ids=list(first.request.prompt),
+        adapters=exchange.adapter or body.get("adapters"),
+        tokenizer=first.tokenizer.pretrained,
+    )
+    sequences = {reply.index: Sequence() for reply in exchange.replies}
+    output = TextGenerationOutput(request_id, request, sequences=sequences)
+    for reply, event in exchange.follow(events):
+        sequence, token = sequences[reply.index], token_of(event)
+        token.request_id = request_id
+        sequence.tokens.append(token)
+        sequence.cumulative_log_prob += event.logprob or 0
+        sequence.finish_reason = event.finish_reason
+        if reply.request.top_logprobs:
+            sequence.top_tokens.append(reply.top_tokens(event.score))
+        if reply.request.prompt_logprobs and not output.prompt_tokens_details:
+            output.prompt_tokens_details = reply.prompt_tokens()
+        if all(sequence.finish_reason for sequence in sequences.values()):
+            ranked = sorted(sequences, key=lambda index: -sequences[index].cumulative_log_prob)
+            output.best_sequence_index, *output.other_sequences_indices = ranked
+            output.finished = True
+        # Until then there is no telling which of several sequences is the best.
+        if output.finished or len(sequences) == 1:
+            yield output
+
+
+class _ByOutput:
+    def __init__(self, formatter: Formatter) -> None:
+        self._formatter = formatter
+
+    def __call__(self, output: TextGenerationOutput) -> Any:
+        """`get_next_token()` gave three values in LMI 0.29, and four since. Failing tells which."""
+        read = [sequence._tokens_read for sequence in output.sequences.values()]
+        try:
+            return self._formatter(output)
+        except ValueError as error:
+            if not str(error).startswith("too many values to unpack (expected 3"):
+                raise
+        for sequence, count in zip(output.sequences.values(), read, strict=True):
+            sequence._tokens_read, sequence._gives_index = count, False
+        return self._formatter(output)
+
+
+def _by_token(formatter: Formatter, num_arguments: int) -> Formatter:
+    def write(output: TextGenerationOutput) -> bytes:
+        sequence, chunks = output.sequences[output.best_sequence_index], []
+        while sequence.has_next_token():
+            token, _, is_first, is_last = sequence.get_next_token()
+            text, details = "", {}
+            if is_last:
+                text = "".join(token.text for token in sequence.tokens)
+            if is_last and output.input.parameters.get("details"):
+                details = {
+                    "finish_reason": sequence.finish_reason,
+                    "tokens": output.get_tokens_as_dict(output.best_sequence_index),
+                    "generated_tokens": len(sequence.tokens),
+                    "inputs": output.input.input_text,
+                    "parameters": output.input.parameters,
+                    "prompt_tokens": len(output.input.input_ids),
+                }
+            arguments = (token, is_first, is_last, details, text, output.request_id)
+            chunks.append(as_bytes(formatter(*arguments[:num_arguments]) or ""))
+        return b"".join(chunks)
+
+    return write
+
+
+def _by_record(
+    formatter: Formatter, exchange: Exchange, events: Iterable[TokenEvent]
+) -> Iterator[bytes]:
+    """Async mode's: it gets OpenAI's whole reply, or each line of that reply's stream."""
+    writer = (
+        exchange
+        if isinstance(exchange, OpenAiExchange)
+        else CompletionExchange.in_place_of(exchange)
+    )
+
+    def arguments() -> Iterator[Any]:
+        for record in writer.records(events):
+            text = json.dumps(record, ensure_ascii=False, separators=COMPACT)
+            yield f"data: {text}\n\n" if writer.streams else json.loads(text, object_hook=_Model)
+        if writer.streams:
+            yield "data: [DONE]\n\n"
+
+    for argument in arguments():
+        with _calling("output", GenerationError):
+            result = formatter(argument)
+            if hasattr(result, "model_dump_json"):
+                result = result.model_dump_json()
+            elif result and not isinstance(result, str | bytes):
+                result = json.dumps(result, ensure_ascii=False)
+            chunk = as_bytes(result or "")
+        if chunk:
+            yield chunk + b"\n"
+
+
+class _Model(dict[str, Any]):
+    """LMI passes a pydantic model where its manual promises a dict, so formatters expect either."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def model_dump(self, **_: Any) -> Any:
+        return json.loads(self.model_dump_json())
+
+    def model_dump_json(self, **_: Any) -> str:
+        return json.dumps(self, ensure_ascii=False, separators=COMPACT)

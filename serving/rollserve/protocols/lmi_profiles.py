@@ -1,0 +1,107 @@
+"""The other replies that LMI has given to the same request: 0.23's, dynamic mode's and async's."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rollserve import framing
+from rollserve.engine.types import TokenEvent
+from rollserve.errors import RequestError
+from rollserve.messages.output import as_bytes
+from rollserve.messages.request_io import Token
+from rollserve.protocols.exchange import Reply, token_of
+from rollserve.protocols.lmi import LmiExchange
+
+
+class OutputsExchange(LmiExchange):
+    """0.23 always streams `{"outputs": [...]}`, with a text for each input."""
+
+    def choose_content_type(self, stream: bool) -> str:
+        return framing.JSON_LINES
+
+    def write(self, events: Iterable[TokenEvent]) -> Iterator[bytes]:
+        if not self.streams:
+            yield from super().write(events)
+            return
+        for reply, event in self.follow(events):
+            texts = [event.text if other is reply else "" for other in self.replies]
+            yield json.dumps({"outputs": texts}).encode() + b"\n"
+
+
+class DynamicExchange(OutputsExchange):
+    """What transformers' text-generation pipeline returns: a list, whose texts have the prompt."""
+
+    echoes_by_default = True
+
+    def samples_by_default(self) -> bool:
+        return False
+
+    def choose_content_type(self, stream: bool) -> str:
+        always = self.served.settings.enable_streaming != "false"
+        return framing.JSON_LINES if stream or always else framing.JSON
+
+    def result(self, replies: list[Reply]) -> Any:
+        texts = [{"generated_text": self.generated_text(reply)} for reply in replies]
+        return texts if len(texts) > 1 else texts[0]
+
+    def document(self, results: list[Any]) -> bytes:
+        listed = results[0] if isinstance(results[0], list) and not self.is_list else results
+        return as_bytes(listed)
+
+
+class AsyncExchange(LmiExchange):
+    """LMI's default since 0.35, which translates to and from vLLM's completions."""
+
+    def parse(self, body: dict[str, Any]) -> None:
+        super().parse(body)
+        if (self.parameters.n or 1) > 1:
+            raise RequestError(
+                "parameters.n should be 1, as this profile has one text. Send a prompt"
+            )
+
+    def samples_by_default(self) -> bool:
+        return True
+
+    def choose_content_type(self, stream: bool) -> str:
+        return framing.JSON_LINES if stream else framing.JSON
+
+    def document(self, results: list[Any]) -> bytes:
+        return super().document(results) + b"\n"
+
+    def token(self, token: Token) -> dict[str, Any]:
+        return {"id": token.id, "text": token.text, "logprob": token.log_prob}
+
+    def line(self, reply: Reply, event: TokenEvent) -> dict[str, Any]:
+        details = None
+        if event.finish_reason and self.wants_details:
+            details = {
+                "finish_reason": _finish_reason(reply),
+                "seed": reply.seed,
+                "generated_tokens": len(reply.events),
+                "input_length": len(reply.request.prompt),
+            }
+        return {
+            "index": reply.index,
+            "token": self.token(token_of(event)),
+            "generated_text": self.generated_text(reply) if event.finish_reason else None,
+            "details": details,
+        }
+
+    def result(self, replies: list[Reply]) -> Any:
+        reply = replies[0]
+        result: dict[str, Any] = {"generated_text": self.generated_text(reply)}
+        if self.wants_details:
+            result["details"] = {
+                "finish_reason": _finish_reason(reply),
+                "generated_tokens": len(reply.events),
+                "seed": reply.seed,
+                "prefill": [],
+                **self._prefill(reply),
+                **self._tokens(reply),
+                **self._top_tokens(reply),
+            }
+        return result
+
+
+def _finish_reason(reply: Reply) -> str:
+    return "length" if reply.finish_reason == "length" else "stop"

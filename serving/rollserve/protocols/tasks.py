@@ -1,0 +1,240 @@
+"""Requests to a model that does not generate: embeddings, reranking and transformers' pipelines.
+
+Each request becomes a job. Jobs that are alike run as one batch, and any that fails does so alone.
+"""
+
+import base64
+import json
+import logging
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import AliasChoices, Field
+
+from rollserve import framing
+from rollserve.config.settings import Settings
+from rollserve.dialects import error_record
+from rollserve.errors import GenerationError, RequestError, describe
+from rollserve.messages import Input, Output
+from rollserve.messages.input import ROUTE
+from rollserve.protocols.completions import Prompts
+from rollserve.protocols.lines import as_line, is_lines, split_lines
+from rollserve.protocols.parse import read_json
+from rollserve.protocols.schema import Positive, Schema, Text
+
+logger = logging.getLogger(__name__)
+
+MAX_ITEMS = 2048
+
+
+class TaskModel(Protocol):
+    name: str
+    task: str
+
+    def tokenize(self, item: Any, truncate: bool) -> Any:
+        """A text, a pair of texts or token ids, as `embed` and `rank` take it."""
+
+    def embed(self, items: Sequence[Any]) -> list[list[float]]: ...
+
+    def rank(self, items: Sequence[Any]) -> list[list[float]]: ...
+
+    def predict(self, items: Sequence[Any], **parameters: Any) -> list[Any]: ...
+
+
+@dataclass
+class Job:
+    method: Literal["embed", "rank", "predict"]
+    items: list[Any]
+    write: Callable[[list[Any]], Any] = list
+    parameters: dict[str, Any] = field(default_factory=dict)
+    outcome: list[Any] | Exception | None = None
+
+
+_Few = Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)
+
+
+class EmbeddingBody(Schema):
+    input: Prompts
+    model: str = ""
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Positive | None = None
+    truncate_prompt_tokens: int | None = None
+
+
+class EmbedParameters(Schema):
+    normalize: bool | None = None
+    truncate: bool = True
+    dimensions: Positive | None = None
+
+
+class EmbedBody(EmbedParameters):
+    inputs: Prompts
+    parameters: EmbedParameters | None = None
+
+
+class PipelineBody(Schema):
+    inputs: Text | dict[str, Any] | Annotated[list[Text | dict[str, Any]], _Few]
+    parameters: dict[str, Any] = {}  # noqa: RUF012
+
+
+class Pair(Schema):
+    text: Text = Field(validation_alias=AliasChoices("text", "key"))
+    text_pair: Text = Field(validation_alias=AliasChoices("text_pair", "value"))
+
+
+class _Pairs(Schema):
+    pairs: Annotated[list[Pair], _Few]
+
+
+class RerankBody(Schema):
+    query: Text
+    texts: Annotated[list[Text], _Few]
+
+
+class TaskResponder:
+    def __init__(self, model: TaskModel, settings: Settings) -> None:
+        self._model = model
+        self._settings = settings
+
+    def __call__(self, requests: list[Input]) -> list[Output]:
+        files = [list(split_lines(r)) if is_lines(r) else None for r in requests]
+        singles = [line for r, lines in zip(requests, files, strict=True) for line in lines or [r]]
+        replies, outputs = iter(self._answer(singles)), []
+        for lines in files:
+            if lines:
+                output = Output().add(b"".join(map(as_line, islice(replies, len(lines)))))
+                outputs.append(output.add_property("Content-Type", framing.JSON_LINES))
+            else:
+                outputs.append(next(replies))
+        return outputs
+
+    def _answer(self, requests: list[Input]) -> list[Output]:
+        jobs, alike = list(map(self._job, requests)), defaultdict(list)
+        for job in jobs:
+            if job.outcome is None:
+                alike[job.method, json.dumps(job.parameters, sort_keys=True)].append(job)
+        for group in alike.values():
+            self._run(group)
+        return list(map(_reply, requests, jobs))
+
+    def _run(self, jobs: list[Job]) -> None:
+        items = [item for job in jobs for item in job.items]
+        try:
+            results = getattr(self._model, jobs[0].method)(items, **jobs[0].parameters)
+            if len(results) != len(items):
+                raise GenerationError(
+                    f"the model gave {len(results)} results for {len(items)} inputs"
+                )
+        except Exception as error:
+            if len(jobs) > 1:
+                for job in jobs:
+                    self._run([job])
+            elif isinstance(error, RequestError):
+                jobs[0].outcome = error
+            else:
+                logger.exception("The model failed on a request")
+                jobs[0].outcome = GenerationError(describe(error))
+            return
+        remaining = iter(results)
+        for job in jobs:
+            job.outcome = list(islice(remaining, len(job.items)))
+
+    def _job(self, request: Input) -> Job:
+        try:
+            return self._parse(request.get_property(ROUTE) or "/invocations", _read(request))
+        except RequestError as error:
+            return Job("predict", [], outcome=error)
+
+    def _parse(self, route: str, body: Any) -> Job:
+        task = self._model.task
+        embeds = task == "text-embedding"
+        if route not in ("/invocations", "/", "/v1/embeddings" if embeds else "/"):
+            raise RequestError(
+                f"This is a {task} model, which {route} cannot serve. Use /invocations"
+            )
+        if route == "/v1/embeddings" or (embeds and isinstance(body, dict) and "input" in body):
+            return self._openai_embeddings(EmbeddingBody.parse(body))
+        if task == "text-classification" and (pairs := _pairs(body)):
+            return Job("rank", [self._model.tokenize(pair, truncate=True) for pair in pairs])
+        is_whole = isinstance(body, list | str) or (isinstance(body, dict) and "question" in body)
+        body = {"inputs": body} if is_whole else body
+        if embeds:
+            return self._embeddings(EmbedBody.parse(body), isinstance(body["inputs"], str))
+        parsed = PipelineBody.parse(body)
+        items = parsed.inputs if isinstance(parsed.inputs, list) else [parsed.inputs]
+        return Job("predict", list(items), parameters=parsed.parameters)
+
+    def _embeddings(self, body: EmbedBody, is_one: bool) -> Job:
+        options = body.parameters or body
+        normalize = self._settings.normalize if options.normalize is None else options.normalize
+
+        def write(vectors: list[list[float]]) -> Any:
+            vectors = [_shaped(vector, options.dimensions, normalize) for vector in vectors]
+            return vectors[0] if is_one and self._settings.profile != "async" else vectors
+
+        return Job("embed", [self._model.tokenize(i, options.truncate) for i in body.inputs], write)
+
+    def _openai_embeddings(self, body: EmbeddingBody) -> Job:
+        truncate = body.truncate_prompt_tokens is not None
+        items = [self._model.tokenize(item, truncate) for item in body.input]
+        count = sum(len(item["input_ids"]) for item in items)
+
+        def entry(index: int, vector: list[float]) -> dict[str, Any]:
+            embedding: Any = _shaped(vector, body.dimensions, self._settings.normalize)
+            if body.encoding_format == "base64":
+                embedding = base64.b64encode(
+                    struct.pack(f"<{len(embedding)}f", *embedding)
+                ).decode()
+            return {"object": "embedding", "index": index, "embedding": embedding}
+
+        def write(vectors: list[list[float]]) -> Any:
+            data = [entry(*pair) for pair in enumerate(vectors)]
+            usage = {"prompt_tokens": count, "total_tokens": count}
+            return {"object": "list", "data": data, "model": self._model.name, "usage": usage}
+
+        return Job("embed", items, write)
+
+
+def _read(request: Input) -> Any:
+    if request._media_type != "text/csv":
+        return read_json(request.get_as_bytes() or b"", request._media_type == "text/plain")
+    try:
+        return [row.get("inputs", row) for row in request.get_as_csv()]
+    except Exception as error:
+        raise RequestError(f"The body is not CSV in UTF-8: {error}") from None
+
+
+def _pairs(body: Any) -> list[tuple[str, str]] | None:
+    """None unless the body asks for reranking."""
+    if isinstance(body, dict) and "query" in body:
+        parsed = RerankBody.parse(body)
+        return [(parsed.query, text) for text in parsed.texts]
+    listed = body if isinstance(body, list) else [body]
+    if not (listed and isinstance(listed[0], dict) and listed[0].keys() & {"text_pair", "value"}):
+        return None
+    return [(pair.text, pair.text_pair) for pair in _Pairs.parse({"pairs": listed}).pairs]
+
+
+def _shaped(vector: list[float], dimensions: int | None, normalize: bool) -> list[float]:
+    if dimensions and dimensions > len(vector):
+        raise RequestError(f"dimensions should be at most {len(vector)}, got {dimensions}")
+    vector = vector[:dimensions]
+    length = math.hypot(*vector) if normalize else 1
+    return [value / (length or 1) for value in vector]
+
+
+def _reply(request: Input, job: Job) -> Output:
+    output = Output().add_property("Content-Type", framing.JSON)
+    try:
+        if not isinstance(job.outcome, list):
+            raise job.outcome or AssertionError
+        return output.add_as_json(job.write(job.outcome))
+    except (RequestError, GenerationError, ValueError) as error:  # the last is JSON's, for a NaN
+        is_openai = (request.get_property(ROUTE) or "").startswith("/v1/")
+        code, record = error_record("openai" if is_openai else "dynamic", error)
+        return output.set_code(code).add(framing.frame(record, framing.JSON, framing.COMPACT))

@@ -1,0 +1,171 @@
+"""TGI's own API: generating, and tokenizing."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
+
+from rollserve import framing
+from rollserve.engine.types import TokenEvent
+from rollserve.errors import RequestError
+from rollserve.messages.request_io import Token
+from rollserve.protocols.chat import ChatBody
+from rollserve.protocols.exchange import Exchange, Reply, token_of
+from rollserve.protocols.inputs import GenerateParameters, InputsExchange
+from rollserve.protocols.parameters import NamesAdapters
+from rollserve.protocols.schema import Text
+
+_MAX_TOKENIZED = 2_000_000  # characters: TGI's own limit on a body
+
+
+def _no_watermark(wanted: bool) -> bool:
+    if wanted:
+        raise ValueError("Input should be false, as watermarks are not supported")
+    return wanted
+
+
+class TgiParameters(GenerateParameters):
+    include_stop_str_in_output: bool = True
+    watermark: Annotated[bool, AfterValidator(_no_watermark)] = False
+    n: Annotated[Any, AfterValidator(lambda _: None), Field(description="Ignored")] = None
+
+    @property
+    def samples(self) -> bool:
+        narrowed = self.top_k > 0 or self.top_p < 1 or self.typical_p < 1
+        return bool(self.do_sample or self.temperature != 1 or narrowed)
+
+
+class TgiBody(NamesAdapters):
+    inputs: Text
+    parameters: TgiParameters = TgiParameters(do_sample=True)
+    stream: bool = False
+
+
+class TgiExchange(InputsExchange):
+    def parse(self, body: dict[str, Any]) -> None:
+        self._began = time.monotonic()
+        # `/` and `/invocations` stand in for the Hub's old API: lists, of texts with their prompts.
+        self.echoes_by_default = self._listed = not self.route.startswith("/generate")
+        if body.get("stream") is True if self._listed else self.route == "/generate_stream":
+            self.stream_as(framing.SSE)  # before anything can be refused
+        parsed = TgiBody.parse(body)
+        self.parameters = parameters = parsed.parameters
+        if (parameters.best_of or 1) > 1 and not parameters.samples:
+            raise RequestError("best_of above 1 needs sampling. Set do_sample")
+        if parameters.decoder_input_details and self.streams:
+            raise RequestError("decoder_input_details should be false in a stream")
+        self._wants_details = bool(parameters.details or parameters.decoder_input_details)
+        self.expect_replies(
+            [parsed.inputs], parsed.adapters, parameters.samples, self._wants_details
+        )
+        self._parsed = time.monotonic()
+        self.headers |= {
+            "x-compute-type": "rollserve",
+            "x-compute-characters": str(len(parsed.inputs)),
+        }
+        if self.streams:
+            self.headers["X-Accel-Buffering"] = "no"
+
+    def max_new_tokens(self, prompt_length: int) -> int | None:
+        return self.parameters.max_new_tokens
+
+    def error(self, error: Exception) -> tuple[int, str, dict[str, Any]]:
+        """TGI opens a stream before it looks at the request, and its clients expect no less."""
+        code, _, record = super().error(error)
+        return 200 if self.streams else code, self.content_type, record
+
+    def write(self, events: Iterable[TokenEvent]) -> Iterator[bytes]:
+        if self.streams:
+            for reply, event in self.follow(events):
+                yield framing.frame(self._event(reply, event), framing.SSE, framing.COMPACT)
+            return
+        self.gather(events)
+        best, *others = sorted(self.replies, key=lambda reply: -reply.mean_logprob)
+        result: dict[str, Any] = {"generated_text": self.generated_text(best)}
+        if self._wants_details:
+            result["details"] = self._details(best)
+            if others:
+                result["details"]["best_of_sequences"] = [
+                    {"generated_text": self.generated_text(r), **self._details(r)} for r in others
+                ]
+        self._time(best)
+        yield framing.frame([result] if self._listed else result, framing.JSON, framing.COMPACT)
+
+    def _event(self, reply: Reply, event: TokenEvent) -> dict[str, Any]:
+        record = {"index": len(reply.events), "token": token_of(event).as_tgi_dict()}
+        if self.parameters.top_n_tokens:
+            record["top_tokens"] = _tokens(reply.top_tokens(event.score))
+        record |= {"generated_text": None, "details": None}
+        if event.finish_reason:
+            record["generated_text"] = self.generated_text(reply)
+            if self._wants_details:
+                record["details"] = {**_ending(reply), "input_length": len(reply.request.prompt)}
+        return record
+
+    def _details(self, reply: Reply) -> dict[str, Any]:
+        prompt = reply.prompt_tokens() if self.parameters.decoder_input_details else []
+        details = {
+            **_ending(reply),
+            "prefill": [{"id": t.id, "text": t.text, "logprob": t.log_prob} for t in prompt],
+            "tokens": _tokens(map(token_of, reply.events)),
+        }
+        if self.parameters.top_n_tokens:
+            details["top_tokens"] = [_tokens(reply.top_tokens(e.score)) for e in reply.events]
+        return details
+
+    def _time(self, reply: Reply) -> None:
+        total, inference = (1000 * (time.monotonic() - t) for t in (self._began, self._parsed))
+        figures = {
+            "compute-time": round(total / 1000, 3),
+            "total-time": round(total),
+            "validation-time": round(total - inference),
+            "inference-time": round(inference),
+            "time-per-token": round(inference / len(reply.events)),
+            "prompt-tokens": len(reply.request.prompt),
+            "generated-tokens": len(reply.events),
+        }
+        self.headers |= {f"x-{name}": str(figure) for name, figure in figures.items()}
+
+
+def _ending(reply: Reply) -> dict[str, Any]:
+    count = len(reply.events)
+    return {"finish_reason": reply.finish_reason, "generated_tokens": count, "seed": reply.seed}
+
+
+def _tokens(tokens: Iterable[Token]) -> list[dict[str, Any]]:
+    return [token.as_tgi_dict() for token in tokens]
+
+
+class TokenizeExchange(Exchange):
+    """It asks nothing of the engine. The work is in `write`, where it holds up no other call."""
+
+    def parse(self, body: dict[str, Any]) -> None:
+        self._is_chat = self.route == "/chat_tokenize"
+        if self._is_chat:
+            self._text, self._keep = ChatBody.parse(body).render(self.served).text, None
+        else:
+            parsed = TgiBody.parse(body)
+            self._text, self._keep = parsed.inputs, parsed.parameters.truncate
+        if len(self._text) > _MAX_TOKENIZED:
+            raise RequestError(f"The text should have at most {_MAX_TOKENIZED} characters")
+        if not self.served.card.tokenizer.pretrained.is_fast:
+            raise RequestError(
+                "The model has no tokenizer.json, without which there are no offsets"
+            )
+
+    def write(self, events: Iterable[TokenEvent]) -> Iterator[bytes]:
+        encoded = self.served.card.tokenizer.pretrained(
+            self._text,
+            add_special_tokens=not self._is_chat,
+            return_offsets_mapping=True,
+            verbose=False,
+        )
+        tokens = [
+            {"id": token_id, "text": self._text[start:stop], "start": start, "stop": stop}
+            for token_id, (start, stop) in zip(
+                encoded.input_ids, encoded.offset_mapping, strict=True
+            )
+        ][-(self._keep or 0) :]
+        chat = {"tokenize_response": tokens, "templated_text": self._text}
+        yield framing.frame(chat if self._is_chat else tokens, framing.JSON, framing.COMPACT)

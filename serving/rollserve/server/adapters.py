@@ -1,0 +1,114 @@
+"""LMI's and SageMaker's routes for LoRA adapters. The front keeps the list, for the next worker."""
+
+import asyncio
+import json
+import os
+from contextlib import aclosing
+from typing import Annotated, Any
+from uuid import uuid4
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field, ValidationError
+
+from rollserve import wire
+from rollserve.config.adapters import Adapter
+from rollserve.server.errors import RefusalError
+from rollserve.server.invocation import first_reply, read_fields
+from rollserve.server.models import Models
+from rollserve.server.supervisor import Supervisor
+
+_ALIAS = "X-Amzn-SageMaker-Adapter-Alias"
+
+
+class AdapterFields(BaseModel):
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    src: Annotated[str, Field(min_length=1, description="A folder on the server")]
+    preload: bool = True
+    pin: bool = False
+
+
+def adapter_routes(models: Models) -> APIRouter:
+    """Mounted both at the root and under `/models/{model}`."""
+    router = APIRouter(prefix="/adapters", tags=["LoRA"])
+    changing = asyncio.Lock()
+
+    def supervisor_of(request: Request) -> Supervisor:
+        supervisor = models.find(request.path_params.get("model"))
+        if not supervisor.deployment.settings.lora:
+            message = "LoRA is not enabled. Set option.enable_lora=true."
+            raise RefusalError(400, "BadRequestException", message)
+        return supervisor
+
+    def known(supervisor: Supervisor, name: str) -> Adapter:
+        if name not in supervisor.adapters:
+            raise RefusalError(404, "ResourceNotFoundException", f"There is no adapter {name}.")
+        return supervisor.adapters[name]
+
+    async def change(request: Request, verb: str, name: str | None = None) -> dict[str, str]:
+        supervisor = supervisor_of(request)
+        fields = {} if verb == "unregister" else await read_fields(request)
+        async with changing:
+            if name is not None:
+                adapter = known(supervisor, name)
+                adapter = _valid(adapter._asdict() | fields | {"name": name}) if fields else adapter
+            elif (adapter := _valid(fields)).name in supervisor.adapters:
+                message = f"Adapter {adapter.name} is already registered. Update it, or delete it."
+                raise RefusalError(409, "BadRequestException", message)
+            await _call(supervisor, f"{verb}_adapter", adapter)
+            if verb == "unregister":
+                supervisor.adapters.pop(adapter.name, None)
+            else:
+                supervisor.adapters[adapter.name] = adapter
+        shown = request.headers.get(_ALIAS) or adapter.name
+        return {"status": f"Adapter {shown} {verb.removesuffix('e')}ed"}
+
+    @router.post("")
+    async def register(request: Request) -> dict[str, str]:
+        """The fields come as JSON or in the query. Answers once the adapter is loaded."""
+        return await change(request, "register")
+
+    @router.get("")
+    async def list_adapters(request: Request) -> dict[str, list[dict[str, Any]]]:
+        return {
+            "adapters": [a._asdict() for _, a in sorted(supervisor_of(request).adapters.items())]
+        }
+
+    @router.post("/{name:path}/update")
+    async def update(name: str, request: Request) -> dict[str, str]:
+        """Reads it again, from a new `src` if one is given. If that fails, the old one stays."""
+        return await change(request, "update", name)
+
+    @router.get("/{name:path}")
+    async def describe(name: str, request: Request) -> dict[str, Any]:
+        return known(supervisor_of(request), name)._asdict()
+
+    @router.delete("/{name:path}")
+    async def unregister(name: str, request: Request) -> dict[str, str]:
+        """Requests that are using it finish."""
+        return await change(request, "unregister", name)
+
+    return router
+
+
+def _valid(fields: dict[str, Any]) -> Adapter:
+    try:
+        adapter = Adapter(**AdapterFields.model_validate(fields).model_dump())
+    except ValidationError as error:
+        message = "; ".join(f"{detail['loc'][-1]}: {detail['msg']}" for detail in error.errors())
+        raise RefusalError(400, "BadRequestException", message) from None
+    if not os.path.isdir(adapter.src):  # noqa: PTH112, as Path's raises on a name that is too long
+        message = f"src should be a folder on the server, and {adapter.src} is not."
+        raise RefusalError(400, "BadRequestException", message)
+    return adapter._replace(src=os.path.abspath(adapter.src))  # noqa: PTH100
+
+
+async def _call(supervisor: Supervisor, function: str, adapter: Adapter) -> None:
+    call = wire.Call(str(uuid4()), adapter.properties(), [], function)
+    async with aclosing(supervisor.call(call)) as messages:
+        reply = await first_reply(messages)
+    if reply.code >= 300:
+        try:
+            reason = json.loads(reply.data)["error"]
+        except (ValueError, LookupError, TypeError):
+            reason = reply.data.decode(errors="replace")
+        raise RefusalError(reply.code, "AdapterException", f"Adapter {adapter.name}: {reason}")

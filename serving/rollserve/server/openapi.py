@@ -1,0 +1,147 @@
+"""Completes FastAPI's OpenAPI document, for the routes whose bodies the front passes on unread.
+
+The requests' schemas are the very classes that parse them in the worker.
+"""
+
+from typing import Any, NamedTuple
+
+from fastapi import FastAPI
+from pydantic import TypeAdapter
+
+from rollserve import framing
+from rollserve.config.settings import Settings
+
+_REFERENCE = "#/components/schemas/{model}"
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+
+
+class _Operation(NamedTuple):
+    request: Any
+    replies: dict[str, Any]  # by content type; of a stream, the shape of one record
+    error: Any
+
+
+def describe_bodies(app: FastAPI, settings: Settings) -> None:
+    from_routes = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        if app.openapi_schema is None:
+            _complete(from_routes(), _operations(settings))  # which FastAPI has kept
+        return from_routes()
+
+    app.openapi = openapi  # type: ignore[method-assign]
+
+
+def _operations(settings: Settings) -> dict[str, _Operation]:
+    """Imports late, since only this page needs the protocols in the front."""
+    from rollserve.protocols import replies as r
+    from rollserve.protocols.chat import ChatBody
+    from rollserve.protocols.completions import CompletionBody
+    from rollserve.protocols.lmi import LmiBody
+    from rollserve.protocols.tasks import EmbeddingBody, PipelineBody, RerankBody
+    from rollserve.protocols.tgi import TgiBody
+    from rollserve.server.adapters import AdapterFields
+    from rollserve.server.management import ModelFields
+
+    whole, lines, events = framing.JSON, framing.JSON_LINES, framing.SSE
+    chunk = r.ChatCompletion | r.Completion | r.OpenAiError
+    record = r.TokenRecord | r.Outputs | r.LmiError | r.TgiError | chunk
+    invocation = _Operation(
+        (TgiBody if settings.profile == "tgi" else LmiBody)
+        | ChatBody
+        | CompletionBody
+        | EmbeddingBody
+        | PipelineBody
+        | RerankBody,
+        {
+            whole: r.Generated | r.ChatCompletion | r.Completion | r.Embeddings | list[Any],
+            lines: record | r.Generated,
+            events: record,
+        },
+        r.LmiError | r.TgiError | r.OpenAiError,
+    )
+    token = {events: r.TokenRecord | r.TgiError}
+    adapter = _Operation(AdapterFields, {}, r.LmiError)
+    return {
+        **dict.fromkeys(
+            ("/invocations", "/predictions/{model}", "/models/{name}/invoke"), invocation
+        ),
+        "/endpoints/{endpoint}/invocations": invocation._replace(error=dict[str, Any]),
+        "/endpoints/{endpoint}/invocations-response-stream": _Operation(
+            invocation.request, {"application/vnd.amazon.eventstream": bytes}, dict[str, Any]
+        ),
+        "/": _Operation(TgiBody, {whole: list[r.Generated], **token}, r.TgiError),
+        "/generate": _Operation(TgiBody, {whole: r.Generated}, r.TgiError),
+        "/generate_stream": _Operation(TgiBody, token, r.TgiError),
+        "/tokenize": _Operation(TgiBody, {whole: list[r.Span]}, r.TgiError),
+        "/chat_tokenize": _Operation(ChatBody, {whole: r.TokenizedChat}, r.TgiError),
+        "/v1/chat/completions": _Operation(
+            ChatBody,
+            {whole: r.ChatCompletion, events: r.ChatCompletion | r.OpenAiError},
+            r.OpenAiError,
+        ),
+        "/v1/completions": _Operation(
+            CompletionBody,
+            {whole: r.Completion, events: r.Completion | r.OpenAiError},
+            r.OpenAiError,
+        ),
+        "/v1/embeddings": _Operation(EmbeddingBody, {whole: r.Embeddings}, r.OpenAiError),
+        "/models": _Operation(ModelFields, {}, r.LmiError),
+        **dict.fromkeys(("/adapters", "/models/{model}/adapters"), adapter),
+    }
+
+
+def _complete(document: dict[str, Any], operations: dict[str, _Operation]) -> None:
+    from rollserve.protocols.replies import LmiError
+
+    kinds = {LmiError} | {
+        k for o in operations.values() for k in (o.request, o.error, *o.replies.values())
+    }
+    schemas, definitions = TypeAdapter.json_schemas(
+        [(kind, "validation", TypeAdapter(kind)) for kind in kinds], ref_template=_REFERENCE
+    )
+    document["components"] = {"schemas": definitions["$defs"]}
+    _rename_bounds(definitions)
+
+    def content(kinds: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "content": {t: {"schema": schemas[kind, "validation"]} for t, kind in kinds.items()}
+        }
+
+    for path, methods in document["paths"].items():
+        for method, entry in methods.items():
+            operation = operations.get(path) if method == "post" else None
+            responses = entry["responses"]
+            responses.pop("422", None)  # FastAPI's own, which we never give
+            error = (
+                operation.error
+                if operation
+                else Any
+                if path in ("/", "/health", "/ping")
+                else LmiError
+            )
+            responses["default"] = {"description": "An error"}
+            if error is not Any:
+                responses["default"] |= content({framing.JSON: error})
+            if path.startswith("/models/{model}"):
+                model = {
+                    "name": "model",
+                    "in": "path",
+                    "required": True,
+                    "schema": {"type": "string"},
+                }
+                entry.setdefault("parameters", []).insert(0, model)
+            if operation:
+                entry["requestBody"] = content({framing.JSON: operation.request})
+            if operation and operation.replies:
+                about = "The reply. A stream's schema is that of each record."
+                responses["200"] = {"description": about, **content(operation.replies)}
+
+
+def _rename_bounds(schema: Any) -> None:
+    """Behind a validator, pydantic leaves them under its own names, which mean nothing here."""
+    if isinstance(schema, dict):
+        schema |= {_BOUNDS[name]: schema.pop(name) for name in _BOUNDS.keys() & schema.keys()}
+        schema = list(schema.values())
+    for member in schema if isinstance(schema, list) else ():
+        _rename_bounds(member)

@@ -1,0 +1,84 @@
+"""OpenAI's routes and TGI's. Those that take a body go to the same handler as `/invocations`."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from rollserve.config.settings import Settings
+from rollserve.dialects import tgi_error
+from rollserve.protocols.schema import MAX_SEQUENCES, MAX_STOP_STRINGS
+from rollserve.report import Report
+from rollserve.server.models import Models
+
+Invoke = Callable[[Request, str], Response]
+
+
+def openai_routes(models: Models, invoke: Invoke) -> APIRouter:
+    router = APIRouter(tags=["OpenAI"])
+    _forward(router, invoke, "/v1/chat/completions", "Chat")
+    _forward(router, invoke, "/v1/completions", "Complete a text")
+    _forward(router, invoke, "/v1/embeddings", "Embed texts, with a model that does so")
+
+    @router.get("/v1/models")
+    async def list_served(model_name: str | None = None) -> dict[str, Any]:
+        """The model, and its adapters: what `model` may be in a request."""
+        supervisor = models.find(model_name)
+        deployment, settings = supervisor.deployment, supervisor.deployment.settings
+        base = (
+            settings.served_model_name or settings.model_id or Path(deployment.model_dir or "").name
+        )
+        entry = {"object": "model", "created": 0, "owned_by": "rollserve"}
+        adapters = [{"id": name, **entry, "parent": base} for name in sorted(supervisor.adapters)]
+        return {"object": "list", "data": [{"id": base, **entry}, *adapters]}
+
+    return router
+
+
+def tgi_routes(models: Models, invoke: Invoke) -> APIRouter:
+    router = APIRouter(tags=["TGI"])
+    _forward(router, invoke, "/", "Generate, as a stream or not")
+    _forward(router, invoke, "/generate", "Generate")
+    _forward(router, invoke, "/generate_stream", "Generate, as a stream")
+    _forward(router, invoke, "/tokenize", "Tokenize a text")
+    _forward(router, invoke, "/chat_tokenize", "Render and tokenize a chat")
+
+    @router.get("/")
+    @router.get("/health")
+    async def health() -> Response:
+        """200 with no body whenever `/ping` is 200, and otherwise 503."""
+        if models.first and models.first.state not in ("serving", "restarting"):
+            return JSONResponse(tgi_error("healthcheck", "unhealthy"), 503)
+        return Response()
+
+    return router
+
+
+def tgi_info(report: Report, settings: Settings) -> dict[str, Any]:
+    """The fields of TGI's `/info` that our own report lacks."""
+    commit = re.search(r"/snapshots/(\w{40})$", report.folder or "")
+    longest = report.max_model_len and report.max_model_len - 1
+    return {
+        "model_sha": commit and commit[1],
+        "model_pipeline_tag": report.task,
+        "max_concurrent_requests": settings.job_queue_size + settings.max_rolling_batch_size,
+        "max_best_of": MAX_SEQUENCES,
+        "max_stop_sequences": MAX_STOP_STRINGS,
+        "max_input_tokens": longest and min(settings.max_input_tokens or longest, longest),
+        "max_total_tokens": report.max_model_len,
+        "validation_workers": 1,
+        "max_client_batch_size": MAX_SEQUENCES,
+        "router": "rollserve",
+        "sha": None,
+        "docker_label": None,
+    }
+
+
+def _forward(router: APIRouter, invoke: Invoke, route: str, summary: str) -> None:
+    async def forward(request: Request) -> Response:
+        return invoke(request, route)
+
+    router.add_api_route(route, forward, methods=["POST"], summary=summary)

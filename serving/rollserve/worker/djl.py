@@ -1,0 +1,194 @@
+"""A handler in DJL's style: a module with `handle(inputs)`."""
+
+import asyncio
+import inspect
+import logging
+import secrets
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from rollserve import framing
+from rollserve.config.settings import Settings
+from rollserve.errors import StartupError, describe, is_out_of_memory
+from rollserve.messages import Input, Output, forms, records
+from rollserve.messages.batches import headers_of, join_inputs, split_output
+from rollserve.report import GENERATION, journal
+from rollserve.worker.handler import Mode, Step
+from rollserve.worker.tickets import Ticket, failure_of
+
+logger = logging.getLogger(__name__)
+
+BUILT_IN = "rollserve.model"
+_RESET = "reset_rollingbatch"
+_TASK_BATCH_SIZE = 32  # of the built-in handler, for models that do not generate
+
+
+class DjlHandler:
+    knows_requests_by_id = False
+
+    def __init__(self, module: ModuleType, settings: Settings, placement: dict[str, str]) -> None:
+        """`placement` has the properties that every call carries."""
+        self.mode: Mode = "turns"
+        self.batch_size, self.batch_delay = (
+            settings.batch_size or 1,
+            settings.max_batch_delay / 1000,
+        )
+        self.loop = asyncio.new_event_loop()
+        self._module = module
+        self._settings = settings
+        self._placement = placement
+        self._handle: Callable[[Input], Any] = getattr(module, settings.handler)
+        self._is_stepping = self._must_reset = False
+
+    def warm_up(self, properties: dict[str, str]) -> None:
+        """Also learns how the handler is to be called."""
+        result = self._handle(self._input({"engine": "Python", **properties}))
+        is_async = inspect.isawaitable(result) or inspect.isasyncgen(result)
+        _require_success(self._settled(result), "its warm-up call")
+        settings = self._settings
+        if is_async:
+            self.mode = "async"
+        elif (
+            journal.task == GENERATION
+        ):  # our engine batches, so calls need not wait for each other
+            self.batch_size = 1
+        elif journal.task and self._module.__name__ == BUILT_IN and not settings.batch_size:
+            self.batch_size, self.batch_delay = _TASK_BATCH_SIZE, 0  # whatever is waiting
+        elif settings.rolls_by_name and not journal.task:
+            self.mode, self.batch_delay = "steps", 0
+
+    def register(self, adapter: dict[str, str]) -> bool:
+        """False if the handler has no way to."""
+        if function := self._function("register_adapter"):
+            result = function(self._input(adapter, "register_adapter"))
+            _require_success(self._settled(result), "register_adapter")
+        return function is not None
+
+    def call(self, ticket: Ticket) -> Any:
+        """Whatever the user's function returns, which may have to be awaited."""
+        if (name := ticket.call.function) is None:
+            return self._handle(self._request(ticket))
+        if (function := self._function(name)) is None:
+            raise StartupError(
+                f"The handler has no {name}(), and has not started the built-in one."
+            )
+        return function(self._input(ticket.call.properties, name))
+
+    def answer(self, tickets: list[Ticket]) -> list[Output]:
+        if len(tickets) == 1:
+            output = as_output(self._settled(self.call(tickets[0])))
+            if any(str(name).startswith("batch_") for name in output.properties):
+                output.properties = headers_of(output, 0)
+            return [output]
+        output = as_output(self._handle(self._batch(list(map(self._request, tickets)))))
+        return split_output(_require_success(output, "a batch"), len(tickets))
+
+    def step(self, tickets: list[Ticket]) -> list[Step]:
+        """Many a plain handler has `rolling_batch` set, so the first call suits both kinds."""
+        slots = list(map(self._slot, tickets))
+        batch = self._batch(slots)
+        if not self._is_stepping:
+            batch.properties |= slots[0].properties
+            slots[0].content.add_all(batch.content)
+            batch.content = slots[0].content
+        if self._must_reset:
+            batch.properties[_RESET] = "true"
+        self._must_reset = True  # unless we get to the end
+        output = as_output(self._handle(batch))
+        if not self._is_stepping and as_step(output) is None:
+            if output.code < 300:  # an error would look the same from either kind
+                logger.info("The handler answers whole requests, so it is called once for each")
+                self.mode = "turns"
+            output.properties = headers_of(output, 0)
+            return [Step(output, last=True)]
+        self._is_stepping, self.batch_size = True, self._settings.max_rolling_batch_size
+        steps = list(map(as_step, split_output(_require_success(output, "a step"), len(tickets))))
+        if None in steps:
+            raise TypeError(
+                'each entry of a step must be binary_encode({"data": ..., "last": ...})'
+            )
+        self._must_reset = False
+        return list(filter(None, steps))
+
+    def failure(self, ticket: Ticket, error: BaseException) -> Output:
+        if ticket.call.function and isinstance(error, StartupError):
+            return Output().error(describe(error), 507 if is_out_of_memory(error) else 424)
+        return failure_of(ticket.call.id, error)
+
+    def _function(self, name: str) -> Callable[[Input], Any] | None:
+        """The module's own, or else the built-in handler's if that has a model."""
+        built_in = sys.modules.get(BUILT_IN) if journal.task else None
+        return getattr(self._module, name, None) or getattr(built_in, name, None)
+
+    def _settled(self, result: Any) -> Any:
+        async def settle() -> Any:
+            value = await result if inspect.isawaitable(result) else result
+            return (
+                [None, *[item async for item in value]][-1] if inspect.isasyncgen(value) else value
+            )
+
+        is_async = inspect.isawaitable(result) or inspect.isasyncgen(result)
+        return self.loop.run_until_complete(settle()) if is_async else result
+
+    def _input(self, properties: dict[str, str], function: str | None = None) -> Input:
+        inputs = Input()
+        inputs.function_name = function or self._settings.handler
+        inputs.properties = {**properties, **self._placement}
+        return inputs
+
+    def _request(self, ticket: Ticket) -> Input:
+        # A caller must not be able to pass one request off as a batch, or to reset others'.
+        given = ticket.call.properties.items()
+        inputs = self._input(
+            {k: v for k, v in given if not k.lower().startswith(("batch_", _RESET))}
+        )
+        *query, (_, body) = ticket.call.content
+        for key, value in (*query, *forms.entries(body, inputs.get_property("Content-Type") or "")):
+            inputs.content.add(key, bytearray(value))
+        return inputs
+
+    def _slot(self, ticket: Ticket) -> Input:
+        if ticket.is_new:
+            slot = self._request(ticket)
+            slot.content.add("seed", bytearray(b"%d" % secrets.randbits(31)))
+        else:
+            slot, is_old = self._input({}), self._settings.profile == "0.23"
+            slot.content.add("data", bytearray(b'{"inputs": [""]}' if is_old else b""))
+        return slot
+
+    def _batch(self, requests: list[Input]) -> Input:
+        batch = join_inputs(requests)
+        batch.function_name = self._settings.handler
+        batch.properties |= self._placement
+        return batch
+
+
+def as_output(result: Any) -> Output:
+    if result is None:
+        return Output(204, "No content")
+    if not isinstance(result, Output):
+        raise TypeError(f"the handler must return an Output or None, not {type(result).__name__}")
+    return result
+
+
+def as_step(output: Output) -> Step | None:
+    """None unless its body is one of DJL's records."""
+    is_whole = output.stream_content is None and not output._is_deferred
+    if (record := records.read(output.read()) if is_whole else None) is None:
+        return None
+    chunk = Output(record.code)
+    chunk.properties = headers_of(output, 0)
+    if record.error is None:
+        return Step(chunk.add(record.data), record.last)
+    chunk.code, chunk._reason = max(record.code, 400), record.error
+    body = framing.frame({"error": record.error, "code": chunk.code}, framing.JSON, framing.COMPACT)
+    return Step(chunk.add(body).add_property("Content-Type", framing.JSON), last=True)
+
+
+def _require_success(output: Any, what: str) -> Any:
+    if isinstance(output, Output) and output.code >= 300:
+        reason = output.read().decode(errors="replace") or output.message
+        raise StartupError(f"The handler answered {what} with {output.code}: {reason}")
+    return output

@@ -1,0 +1,122 @@
+"""The `context` that a TorchServe handler is given, and the functions that take it."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from io import BytesIO
+from typing import Any
+
+from rollserve import framing
+from rollserve.errors import CancelledError
+from rollserve.messages import Output
+from rollserve.worker.tickets import Ticket
+
+logger = logging.getLogger("ts")
+
+
+class PredictionException(Exception):
+    def __init__(self, message: str, error_code: int = 500) -> None:
+        super().__init__(message)
+        self.message, self.error_code = message, error_code
+
+
+class Metrics:
+    """Takes `add_time`, `add_counter` and the like, and writes them to the debug log."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if not name.startswith("add_"):
+            raise AttributeError(name)
+        return lambda *values, **named: logger.debug("%s %s %s", name, values, named)
+
+
+class Context:
+    """One object for the handler's whole life. An index is a position in the current batch."""
+
+    def __init__(
+        self,
+        model_name: str,
+        model_dir: str,
+        manifest: dict[str, Any],
+        batch_size: int,
+        gpu: int | None,
+        server_version: str,
+        model_yaml_config: dict[str, Any] | None = None,
+    ) -> None:
+        self.model_name = model_name
+        self.manifest = manifest
+        self.model_yaml_config = model_yaml_config or {}
+        self.system_properties = {
+            "model_dir": model_dir,
+            "gpu_id": gpu,
+            "batch_size": batch_size,
+            "server_name": "rollserve",
+            "server_version": server_version,
+            "limit_max_image_pixels": True,
+        }
+        self.metrics = Metrics()
+        self.stopping_criteria: Any = None
+        self._begin([])
+
+    def get_request_id(self, idx: int = 0) -> str | None:
+        return self.request_ids.get(idx)
+
+    def get_all_request_header(self, idx: int) -> dict[str, str]:
+        return self._tickets[idx].call.properties
+
+    def get_request_header(self, idx: int, key: str) -> str | None:
+        """In any case, since the caller's own is lost on the way."""
+        headers = self.get_all_request_header(idx).items()
+        return next((value for name, value in headers if name.lower() == key.lower()), None)
+
+    def set_response_header(self, idx: int, key: str, value: str) -> None:
+        self._heads[idx].add_property(
+            "Content-Type" if key.lower() == "content-type" else key, value
+        )
+
+    def set_response_content_type(self, idx: int, value: str) -> None:
+        self.set_response_header(idx, "Content-Type", value)
+
+    def get_response_content_type(self, idx: int) -> str | None:
+        return self._heads[idx].get_property("Content-Type")
+
+    def set_response_status(self, code: int = 200, phrase: str = "", idx: int = 0) -> None:
+        self._heads[idx].set_code(code)
+
+    def set_all_response_status(self, code: int = 200, phrase: str = "") -> None:
+        for head in self._heads:
+            head.set_code(code)
+
+    def _begin(self, tickets: list[Ticket]) -> None:
+        self._tickets, self._heads = tickets, [Output() for _ in tickets]
+        self.request_ids = {index: ticket.call.id for index, ticket in enumerate(tickets)}
+
+    def _output(self, idx: int, result: Any) -> Output:
+        output = Output(self._heads[idx].code)
+        if type(result).__module__.startswith("torch"):
+            import torch
+
+            torch.save(result, stream := BytesIO())
+            result = stream.getvalue()
+        elif not isinstance(result, str | bytes | bytearray):
+            output.add_property("Content-Type", framing.JSON)
+            result = json.dumps(result, indent=2)
+        output.properties |= self._heads[idx].properties
+        return output.add(result)
+
+
+def send_intermediate_predict_response(
+    ret: Sequence[Any], req_id_map: Mapping[int, str], message: str, code: int, context: Context
+) -> None:
+    if len(ret) != len(req_id_map):
+        raise ValueError(f"{len(ret)} chunks were sent for {len(req_id_map)} requests")
+    if all(ticket.cancelled for ticket in context._tickets):
+        raise CancelledError
+    positions = {request_id: index for index, request_id in context.request_ids.items()}
+    for index, request_id in req_id_map.items():
+        output = context._output(position := positions[request_id], ret[index])
+        context._tickets[position].write(output.read(), output)
+
+
+def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchServe's times a method only when asked to profile."""
+    return function

@@ -1,0 +1,139 @@
+"""A handler in TorchServe's style: `handle(data, context)`, from a list of requests to a list."""
+
+import contextlib
+import inspect
+import json
+import logging
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from rollserve import framing
+from rollserve.config.settings import Settings
+from rollserve.config.torchserve import ModelArchive
+from rollserve.errors import CancelledError, StartupError, is_out_of_memory
+from rollserve.messages import Output, forms
+from rollserve.messages.batches import MiscountError
+from rollserve.worker import loading
+from rollserve.worker.handler import Mode, Step
+from rollserve.worker.tickets import Ticket, reason_of
+from rollserve.worker.torchserve import imports
+from rollserve.worker.torchserve.base_handler import only_class
+from rollserve.worker.torchserve.context import Context, PredictionException
+
+logger = logging.getLogger(__name__)
+
+
+class TorchServeHandler:
+    knows_requests_by_id = True
+
+    def __init__(self, model_dir: Path, archive: ModelArchive, settings: Settings) -> None:
+        self.mode: Mode = "steps" if archive.config.get("continuousBatching") else "turns"
+        self.batch_size, self.batch_delay = (
+            settings.batch_size or 1,
+            settings.max_batch_delay / 1000,
+        )
+        self._context = Context(
+            archive.model["modelName"],
+            str(model_dir),
+            archive.manifest,
+            self.batch_size,
+            0 if loading.has_gpu() and archive.config.get("deviceType") != "cpu" else None,
+            version("rollserve"),
+            archive.config,
+        )
+        imports.install()
+        try:
+            self._handle = _start(model_dir, archive.model["handler"], self._context)
+        except ImportError as error:
+            if (error.name or "").partition(".")[0] != "ts":
+                raise
+            provided = ", ".join(f"{k}.{v.__name__}" for k, v in imports.MODULES.items())
+            raise StartupError(
+                f"{error}. Of TorchServe there is only {provided}. Copy the rest into the archive."
+            ) from None
+
+    def answer(self, tickets: list[Ticket]) -> list[Output]:
+        return [self._context._output(*pair) for pair in enumerate(self._results(tickets))]
+
+    def step(self, tickets: list[Ticket]) -> list[Step]:
+        context, results = self._context, self._results(tickets)
+        if context.stopping_criteria is None:
+            raise TypeError(
+                "with continuousBatching, the handler must set context.stopping_criteria"
+            )
+        verdicts = [context.stopping_criteria[i](result) for i, result in enumerate(results)]
+        outputs = [context._output(*pair) for pair in enumerate(results)]
+        return [
+            Step(output, verdict is None or bool(verdict) or output.code >= 400)
+            for output, verdict in zip(outputs, verdicts, strict=True)
+        ]
+
+    def failure(self, ticket: Ticket, error: BaseException) -> Output:
+        if isinstance(error, PredictionException):
+            code = error.error_code
+        else:
+            code = 507 if is_out_of_memory(error) or "CUDA" in str(error) else 503
+            if not isinstance(error, CancelledError):
+                logger.error("The handler failed on request %s", ticket.call.id, exc_info=error)
+        output = Output(code).add_property("Content-Type", framing.JSON)
+        output._reason = reason_of(error)
+        record = {"code": code, "type": "InternalServerException", "message": output._reason}
+        return output.add(json.dumps(record, indent=2) + "\n")
+
+    def _results(self, tickets: list[Ticket]) -> list[Any]:
+        if name := tickets[0].call.function:
+            raise PredictionException(f"A TorchServe handler has no {name}()", 424)
+        self._context._begin(tickets)
+        results = self._handle([_data(t) if t.is_new else {} for t in tickets], self._context)
+        if not (isinstance(results, list) and len(results) == len(tickets)):
+            given = (
+                f"{len(results)} results" if isinstance(results, list) else type(results).__name__
+            )
+            raise MiscountError(
+                f"the handler must return a list of {len(tickets)}, and gave {given}"
+            )
+        return results
+
+
+def _start(model_dir: Path, entry_point: str, context: Context) -> Callable[[Any, Context], Any]:
+    file, _, name = entry_point.partition(":")
+    file = f"{Path(file).name.removesuffix('.py')}.py"
+    if not (model_dir / file).is_file():
+        raise StartupError(
+            f"The archive has no {file}, and TorchServe's built-in handlers are not supported. "
+            "Archive a handler of your own."
+        )
+    module = loading.import_entry_point(model_dir, file)
+    logger.info("Handler: TorchServe's %s", module.__file__)
+    handle: Callable[[Any, Context], Any] | None = getattr(module, name or "handle", None)
+    if handle:
+        handle(None, context)
+    elif name:
+        raise StartupError(f"{file} has no function {name!r}, which the archive's manifest names.")
+    else:
+        instance = only_class(module)()
+        instance.initialize(context)
+        handle = instance.handle
+    if inspect.iscoroutinefunction(handle):
+        raise StartupError(
+            f"The handle() in {file} is async, which is not supported. Use plain def."
+        )
+    return handle
+
+
+def _data(ticket: Ticket) -> dict[str, Any]:
+    *query, (_, body) = ticket.call.content
+    content_type = ticket.call.properties.get("Content-Type", "")
+    fields = forms.entries(body, content_type)
+    data: dict[str, Any] = {name: bytearray(value) for name, value in query}
+    if fields != [("data", body)]:
+        return data | {name: bytearray(value) for name, value in fields}
+    data["body"] = bytearray(body)
+    with contextlib.suppress(ValueError, RecursionError):  # it is then the handler's to refuse
+        if content_type.lower().startswith(framing.JSON):
+            data["body"] = json.loads(body)
+        elif content_type.lower().startswith("text"):
+            data["body"] = body.decode()
+    return data

@@ -1,0 +1,115 @@
+"""Adapted logits against PEFT's, with several adapters and the base model in one batch."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from rollserve.errors import StartupError
+from tests.support import tiny
+from tests.support.adapters import save_adapter
+from tests.support.stepping import greedy, make_ops, native_runner, random_prompts
+
+# Between them: separate and fused projections, each way of ordering heads, and each residual form.
+FAMILIES = [
+    "llama",
+    "phi3",
+    "gemma2",
+    "gpt2",
+    "bigcode",
+    "falcon-40b",
+    "neox",
+    "bloom",
+    "opt-350m",
+]
+
+
+def assert_matches(runner, folders, oracles):
+    """The same prompt for all, so that a prefix cache that ignored adapters would be caught."""
+    loras = [folder and runner.load_adapter(folder) for folder in folders]
+    digests = [lora.digest if lora else b"" for lora in loras]
+    prompts = random_prompts([37], tiny.VOCAB_SIZE) * len(folders)
+    trace = greedy(runner, prompts, 4, every=1, budget=24, caching=True, adapters=digests)
+    assert trace.largest_batch > 1
+    for prompt, logits, oracle in zip(prompts, trace.logits, oracles, strict=True):
+        expected = oracle.logits(prompt + logits.argmax(1)[:-1].tolist())[len(prompt) - 1 :]
+        np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=2e-4)
+    return trace, [
+        greedy(runner, prompts[:1], 4, adapters=[digest]).logits[0] for digest in digests
+    ]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_kind_of_layer(family, tmp_path):
+    base, a, b = tiny.save(family, tmp_path / "base"), tmp_path / "a", tmp_path / "b"
+    adapt = partial(
+        save_adapter, base, exclude_modules=".*project_(in|out)"
+    )  # OPT's, outside its layers
+    oracles = [adapt(a), tiny.Oracle(base), adapt(b, seed=1, r=3)]
+    trace, alone = assert_matches(
+        native_runner(base, make_ops()), [a, None, b, a], oracles + oracles[:1]
+    )
+    assert trace.first_starts == [0, 0, 0, 32]
+    np.testing.assert_array_equal(trace.logits, alone)
+
+
+@pytest.mark.parametrize("kernels", [None, "torch"])
+def test_the_options_that_change_the_mathematics(tiny_llama, tmp_path, kernels):
+    options = [
+        {"target_modules": ["q_proj", "v_proj"], "use_rslora": True},
+        {"target_modules": ["gate_proj", "o_proj"], "layers_to_transform": [1]},
+        {"rank_pattern": {"k_proj": 7}, "alpha_pattern": {r"layers\.0\.mlp\.up_proj": 1}},
+    ]
+    folders = [tmp_path / str(index) for index in range(3)]
+    oracles = [save_adapter(tiny_llama, f, **o) for f, o in zip(folders, options, strict=True)]
+    torch.save(
+        load_file(file := folders[0] / "adapter_model.safetensors"), file.with_suffix(".bin")
+    )
+    file.unlink()
+    assert_matches(native_runner(tiny_llama, make_ops(kernels)), folders, oracles)
+
+
+def edit_tensors(change):
+    def edit(folder):
+        file = folder / "adapter_model.safetensors"
+        save_file(change({name: t.clone() for name, t in load_file(file).items()}), file)
+
+    return edit
+
+
+def edit_config(**values):
+    return lambda folder: tiny.edit_json(folder / "adapter_config.json", **values)
+
+
+@pytest.mark.parametrize(
+    ("options", "edit", "message"),
+    [
+        ({"use_dora": True}, None, "not plain LoRA: its config has use_dora"),
+        ({"modules_to_save": ["norm"]}, None, "tensors other than LoRA's"),
+        ({"target_modules": ["lm_head", "q_proj"]}, None, "It changes lm_head"),
+        ({}, edit_config(init_lora_weights="pissa"), "init_lora_weights=pissa"),
+        ({}, edit_config(r=5), "a rank of 5, and its weights 4"),
+        ({}, edit_config(lora_alpha="many"), "Mend r, lora_alpha"),
+        (
+            {},
+            edit_tensors(lambda ts: {k.replace("layers", "h"): t for k, t in ts.items()}),
+            "matches no layer",
+        ),
+        ({}, edit_tensors(lambda ts: {}), "matches no layer"),
+        ({}, edit_tensors(lambda ts: dict(list(ts.items())[1:])), "are not a pair"),
+        ({}, edit_tensors(lambda ts: {k: t / 0 for k, t in ts.items()}), "NaN or infinity"),
+        ({}, edit_tensors(lambda ts: {k: t[:4] for k, t in ts.items()}), "Check its base model"),
+        ({}, lambda folder: (folder / "adapter_model.safetensors").write_text("x"), "Cannot read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_adapter_that_would_be_served_wrongly_is_refused(
+    tiny_llama, tmp_path, options, edit, message
+):
+    save_adapter(tiny_llama, tmp_path, **options)
+    if edit:
+        edit(tmp_path)
+    with pytest.raises(StartupError, match=message):
+        native_runner(tiny_llama, make_ops()).load_adapter(tmp_path)
