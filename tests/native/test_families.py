@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rollserve.backends.native.decoder import Decoder
+from rollserve.backends.native.lora import Mixture
 from rollserve.engine.runner import Chunk
 from rollserve.kernels.base import Batch, Span
 from rollserve.kernels.cpu import instruction_sets
@@ -64,7 +65,9 @@ def test_the_plain_ops_keep_to_their_device(folder):
     meta = torch.device("meta")
     decoder: Decoder = native_runner(folder, PlainOps(meta, torch.bfloat16))._decoder
     ids, rows = (torch.zeros(size, dtype=torch.int32, device=meta) for size in (21, 2))
-    logits = decoder(ids, Batch.of([Span(0, 20, [0, 1]), Span(3, 4, [2])], meta), rows)
+    logits = decoder(
+        ids, Batch.of([Span(0, 20, [0, 1]), Span(3, 4, [2])], meta), Mixture([], decoder.ops), rows
+    )
     assert (logits.device, logits.dtype) == (meta, torch.bfloat16)
     assert logits.shape == (2, tiny.VOCAB_SIZE)
 

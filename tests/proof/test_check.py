@@ -52,7 +52,11 @@ def test_the_table_for_a_hub_id():
         (lambda f: (f / "config.json").unlink(), "layout", "Nothing to serve"),
         (lambda f: (f / "model.safetensors").write_text("oid sha256:0"), "weights", "download it"),
         (lambda f: (f / "generation_config.json").write_text('{"a": 1,}'), "weights", "Mend its"),
-        (lambda f: (f / "config.json").rename(f / "adapter_config.json"), "layout", "Merge it"),
+        (
+            lambda f: (f / "config.json").rename(f / "adapter_config.json"),
+            "layout",
+            "as adapters/NAME/",
+        ),
         (lambda f: (f / "tokenizer.json").unlink(), "tokenizer", "Save the model's tokenizer"),
         (lambda f: tiny.edit_json(f / "config.json", model_type="x"), "backend", "model_type 'x'"),
     ],

@@ -50,16 +50,24 @@ def start_model(model_dir: Path, settings: Settings) -> Started | TransformersTa
         folder = Path(report.folder) if report.folder else fetch_model(settings, model_dir)
         report.folder = str(folder)
         checkpoint = Checkpoint(folder)
+        eos_token_ids = checkpoint.eos_token_ids
         report.parameters = checkpoint.num_parameters
         family = family_of(checkpoint.config)
         report.family = family.name if family else checkpoint.config.get("model_type")
         report.task = task_of(checkpoint, settings)
         name = settings.served_model_name or settings.model_id or folder.name
-        started = (
-            _start_engine(name, model_dir, checkpoint, settings, report)
-            if report.task == GENERATION
-            else start_task(name, checkpoint, settings, report, lambda: journal.publish(report))
-        )
+        started: Started | TransformersTask
+        if report.task == GENERATION:
+            tokenizer = load_tokenizer(checkpoint, settings)
+            if template := settings.chat_template:
+                tokenizer.pretrained.chat_template = read_chat_template(template, model_dir)
+            proved = _prove(checkpoint, tokenizer, settings, report)
+            card = _card(name, tokenizer, proved, eos_token_ids)
+            started = _start_engine(card, proved.runner, settings, report)
+        else:
+            started = start_task(
+                name, checkpoint, settings, report, lambda: journal.publish(report)
+            )
     finally:
         journal.publish(report)
     journal.task = report.task
@@ -81,33 +89,22 @@ def load_adapter(model: Started | TransformersTask, source: str) -> Adapter:
         host.dismiss_openmp_threads()
 
 
-def _start_engine(
-    name: str, model_dir: Path, checkpoint: Checkpoint, settings: Settings, report: Report
-) -> Started:
-    eos_token_ids = set(checkpoint.eos_token_ids)
-    tokenizer = load_tokenizer(checkpoint, settings)
-    if settings.chat_template:
-        tokenizer.pretrained.chat_template = read_chat_template(settings.chat_template, model_dir)
-    proved = _prove(checkpoint, tokenizer, settings, report)
+def _card(name: str, tokenizer: Tokenizer, proved: Proved, eos_ids: frozenset[int]) -> ModelCard:
+    eos_ids = eos_ids or frozenset([tokenizer.pretrained.eos_token_id]) - {None}
+    known = frozenset(i for i in eos_ids if 0 <= i < proved.vocab_size)
+    limits = (proved.vocab_size, proved.max_model_len)
+    return ModelCard(name, tokenizer, *limits, known, proved.encoder_decoder)
 
+
+def _start_engine(card: ModelCard, runner: Runner, settings: Settings, report: Report) -> Started:
     host.dismiss_openmp_threads()
     host.keep_freed_memory()
-    runner = proved.runner
     scheduling = SchedulerConfig(
         runner.num_blocks,
         runner.block_size,
         settings.max_rolling_batch_size,
         settings.max_rolling_batch_prefill_tokens,
         settings.enable_prefix_caching and runner.shares_blocks,
-    )
-    eos_token_ids = eos_token_ids or {tokenizer.pretrained.eos_token_id} - {None}
-    card = ModelCard(
-        name,
-        tokenizer,
-        proved.vocab_size,
-        proved.max_model_len,
-        frozenset(i for i in eos_token_ids if 0 <= i < proved.vocab_size),
-        proved.encoder_decoder,
     )
     draft_length = settings.speculative_length if runner.shares_blocks else 0
     engine = RollingEngine(runner, Scheduler(scheduling), card, draft_length)
