@@ -65,7 +65,7 @@ def _read_csv(inputs: Input, key: str | None, require_headers: bool) -> list[Any
     text = inputs.get_as_string(key).removeprefix("\ufeff")
     rows = [row for row in csv.reader(io.StringIO(text, newline="")) if row]
     if rows and _CSV_HEADERS.intersection(rows[0]):
-        return [row.get("inputs", row) for row in inputs.get_as_csv(key)]
+        return inputs._csv_inputs(key)
     if require_headers:
         raise ValueError("The CSV needs a header row, with an `inputs` or a `question` column.")
     return rows

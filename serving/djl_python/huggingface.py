@@ -17,8 +17,11 @@ from rollserve.dispatch.start import Started
 from rollserve.errors import RequestError
 from rollserve.messages import Input, Output, PairList
 from rollserve.messages.batches import join_outputs
+from rollserve.messages.deferred import users_turn
+from rollserve.messages.input import ROUTE
 from rollserve.model import Service, register_adapter, unregister_adapter, update_adapter
-from rollserve.protocols.formatting import configs_of
+from rollserve.protocols.formatting import adapters_in, configs_of
+from rollserve.protocols.lines import answer_lines, is_lines
 
 __all__ = [
     "HuggingFaceService",
@@ -105,9 +108,17 @@ class HuggingFaceService(Service):
     def inference(self, inputs: Input) -> Output:
         if getattr(self.parse_input, "__func__", None) is HuggingFaceService.parse_input:
             return super().inference(inputs)
-        outputs = list(map(self._infer_parsed, inputs.get_batches()))
+        outputs = list(map(self._infer, inputs.get_batches()))
         return outputs[0] if len(outputs) == 1 else join_outputs(outputs)
 
+    def _infer(self, request: Input) -> Output:
+        if request.get_property(ROUTE) not in (None, "/invocations"):  # as with formatters
+            return super().inference(request)
+        if is_lines(request):
+            return answer_lines(request, self._infer_parsed, self._settings.max_rolling_batch_size)
+        return self._infer_parsed(request)
+
+    @users_turn()
     def _infer_parsed(self, request: Input) -> Output:
         """The replacement sees one request at a time, so that its lists cannot fall out of step."""
         wants_more = len(inspect.signature(self.parse_input).parameters) >= 3  # as in LMI 0.28
@@ -124,11 +135,12 @@ class HuggingFaceService(Service):
             "inputs": texts[0] if len(texts) == 1 else texts,
             "parameters": parameters,
             "stream": parameters.pop("stream", None),
-            "adapters": adapters,
+            **({"adapters": adapters} if any(adapters or ()) else adapters_in(request)),
         }
         plain = Input()
         plain.properties = request.properties | {"Content-Type": framing.JSON}
         plain.content = PairList(["data"], [json.dumps(body).encode()])
+        plain.content.add_all(request.content)  # for its query; the first `data` is the body
         return super().inference(plain)
 
 

@@ -126,7 +126,7 @@ class TestHandler:
         while True:
             outputs = split_output(output, len(live)) if len(live) > 1 else [output]
             for index, one in zip(live.copy(), outputs, strict=True):
-                chunk, last = as_step(one) or (one, True)
+                chunk, last = as_step(one, may_be_json=True) or (one, True)
                 replies[index] += chunk.read().decode()
                 if last:
                     live.remove(index)

@@ -8,11 +8,13 @@ from rollserve.errors import ChatTemplateError, RequestError, UnknownAdapterErro
 Profile = Literal["rolling", "0.23", "async", "dynamic", "tgi"]
 Dialect = Profile | Literal["openai"]
 
+_TGI_ROUTES = ("/", "/generate", "/generate_stream", "/tokenize", "/chat_tokenize", "/health")
+
 
 def dialect_of(route: str, profile: Profile) -> Dialect:
-    if route == "/invocations":
-        return profile
-    return "openai" if route.startswith("/v1/") else "tgi"
+    if route.startswith("/v1/"):
+        return "openai"
+    return "tgi" if route in _TGI_ROUTES else profile
 
 
 def error_record(dialect: Dialect, error: Exception) -> tuple[int, dict[str, Any]]:

@@ -10,6 +10,7 @@ from rollserve.config.settings import Settings
 from rollserve.config.sources import Configuration
 from rollserve.dispatch.start import Started, load_adapter, start_model
 from rollserve.engine.types import Adapter
+from rollserve.errors import StartupError
 from rollserve.messages import Input, Output, formatters
 from rollserve.messages.batches import join_outputs
 from rollserve.protocols.exchange import Served
@@ -36,6 +37,11 @@ class Service:
             served = Served(model.card, settings, self._adapters)
             self._respond = Responder(served, model.engine, formatters.decorated)
             self.tokenizer = model.card.tokenizer.pretrained
+        elif formatters.decorated.input or formatters.decorated.output:
+            raise StartupError(
+                f"Formatters are for generation, and this is a {model.task} model. "
+                "Write a handle() that wraps djl_python.huggingface.handle."
+            )
         else:
             self._respond, self.tokenizer = TaskResponder(model, settings), model.tokenizer
         self.initialized, Service._latest = True, self

@@ -86,6 +86,8 @@ def test_images_tensors_and_bare_csv():
     }
     with pytest.raises(ValueError, match="needs a header row"):
         decode(request(b"1,2"), "text/csv")
+    with pytest.raises(ValueError, match="row 2 has more fields"):
+        decode(request(b"inputs\nAye\nWell, no"), "text/csv")
 
 
 @pytest.mark.parametrize(

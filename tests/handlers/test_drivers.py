@@ -114,7 +114,7 @@ PLAIN = """
     def handle(inputs):
         if not inputs.is_empty():
             fields = {key: inputs.get_as_string(key) for key in inputs.content.get_keys()}
-            assert fields.get("data") != "bad"
+            assert fields.get("data") != "bad" and not inputs.is_batch()
             return Output().add_as_json([inputs.get_property("Content-Type"), fields])
 """
 
@@ -132,7 +132,8 @@ def test_a_plain_handler_beside_rolling_batch_is_called_once_for_each_request(tm
             {"data": str(n)} for n in range(4)
         ]
 
-        assert post(data={"a": "é &", "b": ""}).json()[1] == {"a": "é &", "b": ""}
+        assert post(data={"a": "é &"}).json()[1] == {"a": "é &", "data": "a=%C3%A9+%26"}
+        assert post(json=1, params={"data": "2"}).json()[1] == {"data": "1"}
         assert post(data={"a": "1"}, files={"data": ("f.txt", b"x\r\ny")}).json()[1] == {
             "a": "1",
             "data": "x\r\ny",
@@ -166,6 +167,10 @@ ASYNC = """
                 return create_non_stream_output(state)
             case "stream" | "broken" as kind:
                 return count(kind == "broken")
+            case {"data": _} as page:
+                return Output().add_as_json(page)
+            case "finalized":
+                return create_non_stream_output("").finalize(state.update, {"finalized": True})
             case "refuse":
                 return create_non_stream_output("", error="no thanks", code=400)
             case int(quorum):
@@ -187,6 +192,9 @@ def test_an_async_handler(tmp_path):
         assert at_once(lambda _: server.post(5).text, range(5)) == ["met"] * 5
         assert server.post("stream").text == '{"n": 0}\n{"n": 1}\n{"n": 2}\n'
         assert server.post("broken").text == '{"n": 0}\n{"error":"ran dry","code":424}\n'
+        assert server.post(page := {"data": "a", "last": False, "code": 404}).json() == page
+        server.post("finalized")
+        assert server.post("state").json()["finalized"]
         refusal = server.post("refuse")
         assert (refusal.status_code, json.loads(refusal.text)["error"]) == (400, "no thanks")
         assert server.post("other").json()["error"] == "what?"

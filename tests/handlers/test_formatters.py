@@ -1,6 +1,7 @@
 """Formatters in each of LMI's signatures, and replacements for parts of its handler."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -116,6 +117,7 @@ def test_input_formatters(call):
 
     for formatter in (rolling, of_async):
         assert call({"q": "Gulls"}, input=formatter).json() == call(BODY).json()
+        assert "no adapter" in call({"q": "a", "adapters": "x"}, input=formatter).json()["error"]
         assert "input formatter failed: KeyError: 'q'" in call({}, input=formatter).json()["error"]
     assert (
         call(BODY, route="/generate", input=rolling, output=with_four).json() == call(BODY).json()
@@ -135,12 +137,23 @@ def test_a_formatter_that_fails_ends_its_request_with_the_cause(call):
 
 FORMATTERS_ALONE = """
     import json, threading, time
+    from rollserve.protocols.exchange import Served
     from djl_python.input_parser import input_formatter
     from djl_python.output_formatter import TextGenerationOutput, output_formatter
     from djl_python.request_io import TextInput
 
     print("model.py is running")
     inside, callers = [], []
+
+    def encode(self, field, prompt, *rest, real=Served.encode):
+        if len(prompt) > 10**5:  # as if it took until another request had been answered
+            print("Parsing")
+            callers.clear()
+            while not callers:
+                time.sleep(0.01)
+        return real(self, field, prompt, *rest)
+
+    Served.encode = encode
 
     @input_formatter
     def read(input_item, **kwargs):
@@ -169,6 +182,10 @@ def test_a_model_py_of_formatters_keeps_the_rolling_batch(tiny_llama, oracle, tm
     prompts = [f"Buoy {n}" for n in range(6)]
     with Server(model_folder(tmp_path, properties, FORMATTERS_ALONE)) as server:
         replies = at_once(lambda p: server.http.post("/invocations", content=p).json(), prompts)
+        with ThreadPoolExecutor() as pool:
+            long = pool.submit(server.post, "word " * 10**5)
+            server.wait_for_log("Parsing")
+            assert (server.post("Gulls").status_code, long.result().status_code) == (200, 424)
         assert server.log.count("model.py is running") == 1
     assert [text for text, _ in replies] == [oracle.text(p, 40, eos_token_id=None) for p in prompts]
     assert max(num_together for _, num_together in replies) > 1
@@ -196,6 +213,10 @@ def test_a_service_with_its_parsing_replaced(tiny_llama, oracle):
     for service.parse_input in (of_0_24, of_0_28, of_0_26):
         output = service.inference(test_model.create_json_request('"Gulls"'))
         assert json.loads(output.read()) == {"generated_text": oracle.text("Gulls", 6)}
+    lines = test_model.create_request(['data="Gulls"\n""'], ["content-type=application/jsonlines"])
+    assert list(map(len, map(json.loads, service.inference(lines).read().splitlines()))) == [1, 2]
+    adapted = test_model.create_request(['data="Gulls"', "adapter=x"])
+    assert b"no adapter 'x'" in service.inference(adapted).read()
     assert b"it is empty" in service.inference(test_model.create_json_request('""')).read()
     service._model.engine.close()
 

@@ -189,6 +189,64 @@ def test_a_call_that_the_model_chooses_to_make(client):
     assert (choice.message.content, choice.message.tool_calls) == (said, None)
 
 
+@pytest.mark.parametrize("text", ["<s>", "a</s>b", 'a\x7f\u2028"\\🙂'])
+def test_a_choice_may_be_any_text(client, text):
+    reply = client.chat.completions.create(
+        **GREEDY | {"max_tokens": 40}, extra_body={"guided_choice": [text]}
+    )
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (text, "stop")
+
+
+@pytest.mark.parametrize(
+    ("date", "is_real"),
+    [
+        ("2024-02-29", True),
+        ("2000-02-29", True),
+        ("0476-09-04", True),
+        ("2023-12-31", True),
+        ("2023-02-29", False),
+        ("1900-02-29", False),
+        ("0000-01-01", False),
+    ],
+)
+def test_a_date_is_one_that_exists(server, date, is_real):
+    body = GREEDY | schema({"type": "string", "format": "date", "const": date})
+    assert server.post(body, "/v1/chat/completions").status_code == (200 if is_real else 400)
+
+
+ONE = {"const": 1}
+
+
+@pytest.mark.parametrize(
+    ("value", "start"),
+    [
+        ({"type": "object", "properties": {"a": {"allOf": [ONE]}}, "required": ["a"]}, '{"a": 1}'),
+        ({"type": "object", "required": ["a"], "anyOf": [{"properties": {"b": ONE}}]}, '{"'),
+        (
+            {
+                "type": "object",
+                "required": ["a"],
+                "$ref": "#/$defs/b",
+                "$defs": {"b": {"properties": {"b": ONE}}},
+            },
+            '{"',
+        ),
+    ],
+)
+def test_an_object_is_closed_where_that_bars_nothing_that_it_needs(client, oracle, value, start):
+    reluctant = {str(oracle.tokenizer.convert_tokens_to_ids("}")): -100}
+    reply = client.chat.completions.create(**GREEDY, **schema(value), logit_bias=reluctant)
+    assert reply.choices[0].message.content.startswith(start)
+
+
+def test_a_tool_may_have_a_modes_name_and_a_call_that_is_cut_off_is_no_call(client):
+    request = GREEDY | {"max_tokens": 60, "tools": [tool("none", {"required": ["port"]})]}
+    (choice,) = both_ways(client, **request, tool_choice={"function": {"name": "none"}})
+    assert choice.message.tool_calls[0].function.arguments.startswith('{"port"')
+    (choice,) = both_ways(client, **request, tool_choice="required", stop="port")
+    assert choice.finish_reason == "stop"
+
+
 def schema(value):
     return {
         "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": value}}
@@ -217,10 +275,16 @@ def schema(value):
         (schema({"type": "wombat"}), "Invalid type: wombat"),
         (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (schema([]), "The schema should be an object"),
-        (schema({"const": "a" * 2**20}), "should be at most 1048576 characters"),
+        (schema({"const": "a" * 2**20}), "should be at most 1048576 bytes"),
         (schema(json.loads('{"items":' * 900 + "{}" + "}" * 900)), ""),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "only one of"),
-        ({"guided_regex": "(?=a)"}, "look-around"),
+        ({"structured_outputs": {"regex": "(?=a)"}}, "look-around"),
+        ({"guided_regex": "a\\"}, "lone backslash"),
+        ({"response_format": {"type": "regex", "value": "\ud800"}}, "surrogate"),
+        ({"guided_choice": ["a"] * 5000}, "at most 4096 items"),
+        ({"guided_grammar": "root ::= a"}, "only schemas and patterns"),
+        ({"functions": []}, "tools has replaced it"),
+        (schema({"$ref": "#"}), "no text fits it"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -232,6 +296,10 @@ def test_a_bad_request(server, fields, message, stream):
 
 def test_the_list_of_models_and_what_this_one_cannot_do(client):
     assert [model.id for model in client.models.list()] == ["tiny-llama"]
+    assert client.models.retrieve("tiny-llama").id == "tiny-llama"
+    with pytest.raises(openai.NotFoundError, match="There is no GET") as error:
+        client.get("/nowhere", cast_to=object)
+    assert error.value.type == "invalid_request_error"
     with pytest.raises(openai.BadRequestError, match="This model generates text"):
         client.embeddings.create(model="any", input="Gulls")
 

@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import numpy as np
 import openai
@@ -110,3 +111,15 @@ def test_an_echo_with_logprobs_scores_the_prompt(server, completions, oracle):
     assert [at for chunk in chunks for at in chunk.choices[0].logprobs.text_offset] == found[
         "text_offset"
     ]
+
+
+def test_a_prompt_is_scored_alone_and_its_offsets_are_in_the_text_that_is_echoed(completions):
+    for fields in ({"prompt": "The</s> gulls"}, {"extra_body": {"truncate_prompt_tokens": 3}}):
+        reply = completions.create(**GREEDY | fields, echo=True, logprobs=0, max_tokens=0)
+        (choice,) = reply.choices
+        assert (reply.usage.completion_tokens, len(choice.logprobs.tokens)) == (
+            0,
+            reply.usage.prompt_tokens,
+        )
+        ends = [*choice.logprobs.text_offset[1:], None]
+        assert [choice.text[a:b] for a, b in pairwise(ends)] == choice.logprobs.tokens[1:]

@@ -42,7 +42,7 @@ def test_details(server):
 
 @pytest.mark.parametrize("route", ["/generate_stream", "/"])
 def test_a_stream(server, oracle, route):
-    response = post(server, route, stream=route == "/", details=True, return_full_text=False)
+    response = post(server, route, stream=int(route == "/"), details=True, return_full_text=False)
     *first, last = events = records_of(response)
     assert "[DONE]" not in response.text
     assert [event["index"] for event in events] == [1, 2, 3, 4, 5]
@@ -115,6 +115,7 @@ def test_tokenize(server, oracle):
     assert [token["id"] for token in tokens] == oracle.tokenizer.encode("Le café")
     assert all(token["text"] == "Le café"[token["start"] : token["stop"]] for token in tokens)
     assert tokens[-1]["stop"] == 7
+    assert server.post({"inputs": "1" * 10**6}, "/tokenize").status_code == 422
     chat = server.post({"messages": MESSAGES}, "/chat_tokenize").json()
     assert chat["templated_text"] == "<s>[user] Gulls?[assistant]"
     assert [token["id"] for token in chat["tokenize_response"]] == oracle.chat_prompt(MESSAGES)

@@ -11,6 +11,7 @@ from huggingface_hub import InferenceClient
 
 from djl_python import test_model
 from rollserve.errors import StartupError
+from rollserve.messages import formatters
 from rollserve.messages.batches import split_output
 from rollserve.model import Service
 from tests.support import tiny
@@ -60,7 +61,14 @@ def test_embeddings():
         close(short, torch.nn.functional.normalize(means[:, :8])[0])
         with pytest.raises(openai.BadRequestError, match="more than the model's 256 tokens"):
             client.embeddings.create(model="any", input="gulls " * 999)
-        assert len(server.post({"inputs": "gulls " * 999}).json()) == 384
+        assert (
+            len(server.post({"inputs": "gulls " * 999, "dimensions": 2, "parameters": {}}).json())
+            == 2
+        )
+        cut = client.embeddings.create(
+            model="any", input=tiny.TEXT, extra_body={"truncate_prompt_tokens": 3}
+        )
+        assert cut.usage.prompt_tokens == 3
         with pytest.raises(openai.BadRequestError, match="text-embedding model"):
             client.completions.create(model="any", prompt="Gulls")
 
@@ -139,6 +147,15 @@ def test_a_pipeline_with_bad_and_differing_requests_in_its_batch(tmp_path, head,
     assert (many, one) == ((200, expected), (200, expected[1:2]))
     assert (bad[0], unknown[0]) == (424, 424)
     assert "parameters has num_workers" in unknown[1]["error"]
+
+
+def test_all_scores_by_their_old_name_and_formatters_that_would_never_run(tmp_path, monkeypatch):
+    folder, old = tiny_encoder(tmp_path, "ForSequenceClassification"), {"return_all_scores": True}
+    ((_, (scores,)),) = served(folder)({"inputs": "a", "parameters": old})
+    assert {score["label"] for score in scores} == {"B-SEA", "entailment"}
+    monkeypatch.setattr(formatters.decorated, "output", print)
+    with pytest.raises(StartupError, match="Formatters are for generation"):
+        served(folder)({"inputs": "a"})
 
 
 def test_a_head_that_would_be_random_is_refused(tmp_path):

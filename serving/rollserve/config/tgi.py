@@ -4,18 +4,21 @@ import argparse
 import os
 from collections.abc import Sequence
 
-_SETTINGS = {
+# Read in any deployment, as LMI reads most of them too.
+UNMISTAKABLE = {
     "max_total_tokens": "max_model_len",
     "max_input_tokens": "max_input_tokens",
     "max_input_length": "max_input_tokens",
     "max_concurrent_requests": "job_queue_size",
     "max_batch_size": "max_rolling_batch_size",
     "max_batch_prefill_tokens": "max_rolling_batch_prefill_tokens",
-    "payload_limit": "max_request_size",
     "speculate": "speculative_length",
+    "cuda_memory_fraction": "gpu_memory_utilization",
+}
+_SETTINGS = UNMISTAKABLE | {
+    "payload_limit": "max_request_size",
     "lora_adapters": "lora_adapters",
     "num_shard": "tensor_parallel_degree",
-    "cuda_memory_fraction": "gpu_memory_utilization",
 }
 _ALSO_OURS = ("model_id", "revision", "dtype", "quantize", "trust_remote_code")
 HINTS = (

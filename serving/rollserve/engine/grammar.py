@@ -9,15 +9,15 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from rollserve.engine.types import Grammar, ModelCard
-from rollserve.errors import GenerationError, RequestError
+from rollserve.engine.types import ModelCard
+from rollserve.errors import RequestError
 
 
 class Constraint:
     """One reply's place in its grammar. An EOS token is allowed just where the grammar may end."""
 
-    def __init__(self, matcher: LLMatcher, after: int | None) -> None:
-        self._matcher = matcher
+    def __init__(self, compiled: LLMatcher, after: int | None) -> None:
+        self._matcher = compiled.deep_copy()
         self._waiting_for = after
 
     def mask(self, scores: NDArray[np.floating]) -> None:
@@ -35,27 +35,31 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise GenerationError(f"the grammar could not be followed: {_reason(self._matcher)}")
+            raise _refusal(self._matcher)
 
 
 class Compiler:
     def __init__(self, model: ModelCard) -> None:
         self._model = model
-        self._pool = ThreadPoolExecutor(2, "grammar")  # so that a slow one holds up no other
-        self._compiled = lru_cache(maxsize=32)(self._compile)
+        self._pool = ThreadPoolExecutor(4, "grammar")
         self._loading = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
+        # Requests with the same grammar share its compiling, whether that is done or under way.
+        self.submit = lru_cache(maxsize=32)(self._submit)
 
-    def submit(self, grammar: Grammar) -> Future[Constraint]:
-        return self._pool.submit(
-            lambda: Constraint(self._compiled(grammar.source).deep_copy(), grammar.after)
-        )
+    def _submit(self, source: str) -> Future[LLMatcher]:
+        return self._pool.submit(self._compile, source)
 
     def _compile(self, source: str) -> LLMatcher:
+        plain = source.replace("\\", "")
+        if any(name in plain for name in self._model.tokenizer.pretrained.get_added_vocab()):
+            # Text that the grammar forces is tokenized as usual, which models know best. But for
+            # the likes of `<think>` that gives a token which llguidance then rejects.
+            source = '%llguidance {"no_forcing": true}\n' + source
         matcher = LLMatcher(self._vocabulary(), source, log_level=0)
         matcher.compute_bitmask()  # the lexer is built lazily, so the first mask is the dear one
         if matcher.is_error():
-            raise RequestError(f"The schema or pattern cannot be used: {_reason(matcher)}")
+            raise _refusal(matcher)
         return matcher
 
     def _vocabulary(self) -> LLTokenizer:
@@ -79,8 +83,12 @@ class Compiler:
             return self._tokenizer
 
 
-def _reason(matcher: LLMatcher) -> str:
+def _refusal(matcher: LLMatcher) -> RequestError:
     """Without the listing of the grammar, and of the parser's state, that comes with it."""
     message = matcher.get_error().partition("<state>")[0]
     lines = (line.strip() for line in message.splitlines() if not re.match(r" *(\d+ \||\^)", line))
-    return " ".join(filter(None, lines))[:400]
+    reason = " ".join(filter(None, lines))[:400]
+    if "NoExtension" in reason:
+        reason = "no text fits it"
+    remedy = ". Use fewer or smaller repetitions" if "too many" in reason.lower() else ""
+    return RequestError(f"The schema or pattern cannot be used: {reason}{remedy}")

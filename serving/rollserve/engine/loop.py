@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from llguidance import LLMatcher
+
 from rollserve.engine.drafting import Drafter
 from rollserve.engine.grammar import Compiler, Constraint
 from rollserve.engine.runner import Chunk, Logits, Runner, StepPlan
@@ -39,7 +41,7 @@ class RollingEngine:
         self._scheduler = scheduler
         self._tokenizer = model.tokenizer
         self._compiler = Compiler(model)
-        self._compiling: dict[str, Future[Constraint]] = {}
+        self._compiling: dict[str, Future[LLMatcher]] = {}
         self._live: dict[str, _Live] = {}
         # A request to add, one whose grammar is ready, the id of one to cancel, or None to close.
         self._inbox: SimpleQueue[Request | _Compiled | str | None] = SimpleQueue()
@@ -77,12 +79,13 @@ class RollingEngine:
     def _receive(self, request: Request) -> None:
         if request.grammar is None:
             return self._admit(request, None)
-        compiled = self._compiling[request.id] = self._compiler.submit(request.grammar)
+        compiled = self._compiling[request.id] = self._compiler.submit(request.grammar.source)
         return compiled.add_done_callback(lambda _: self._inbox.put(_Compiled(request)))
 
-    def _admit(self, request: Request, compiled: Future[Constraint] | None) -> None:
+    def _admit(self, request: Request, compiled: Future[LLMatcher] | None) -> None:
         try:
-            sampler = Sampler(request, compiled.result() if compiled else None)
+            after = request.grammar.after if request.grammar else None
+            sampler = Sampler(request, Constraint(compiled.result(), after) if compiled else None)
             drafter = Drafter(request.context) if self._draft_length else None
             transcript = Transcript(request, self._tokenizer)
             self._live[request.id] = _Live(request, sampler, transcript, drafter)
@@ -155,7 +158,6 @@ class RollingEngine:
         return ErrorEvent(request_id, describe(error), refused)
 
     def _drop(self, request_id: str) -> None:
-        if compiled := self._compiling.pop(request_id, None):
-            compiled.cancel()
+        self._compiling.pop(request_id, None)
         self._live.pop(request_id, None)
         self._scheduler.remove(request_id)

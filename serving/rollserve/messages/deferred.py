@@ -30,6 +30,7 @@ class Turn:
         self._interrupt: Callable[[], None] | None = None
         self.held = False
         self.cancelled = False
+        self.is_ours = False  # no `handle` of the user's is under way
 
     def take(self) -> None:
         self._handler_lock.acquire()
@@ -62,6 +63,16 @@ class Turn:
 
 
 current_turn: ContextVar[Turn | None] = ContextVar("current_turn", default=None)
+
+
+@contextmanager
+def out_of_turn() -> Iterator[None]:
+    """For long work of ours. A user's `handle` keeps its turn, since it expects no wait here."""
+    if (turn := current_turn.get()) is None or not turn.is_ours:
+        yield
+        return
+    with turn.waiting(lambda: None):
+        yield
 
 
 @contextmanager

@@ -10,16 +10,15 @@ MAX_FIELDS = 1000
 _BEGINS_WITH_A_FIELD = re.compile(rb"[\w.%+\[\]-]+=")
 
 
-def entries(body: bytes, content_type: str) -> list[tuple[str, bytes]]:
-    """A body is the entry `data`, unless it is a form. `curl -d` calls everything a form."""
+def fields(body: bytes, content_type: str) -> list[tuple[str, bytes]]:
+    """Empty unless the body is a form."""
     kind, options = parse_options_header(content_type)
-    fields: list[tuple[str, bytes]] = []
     if kind == b"multipart/form-data" and (boundary := options.get(b"boundary")):
-        fields = _parts(body, boundary)
-    elif kind == b"application/x-www-form-urlencoded" and _BEGINS_WITH_A_FIELD.match(body):
+        return _parts(body, boundary)
+    if kind == b"application/x-www-form-urlencoded" and _BEGINS_WITH_A_FIELD.match(body):
         pairs = parse_qsl(body.decode(errors="replace"), True, max_num_fields=MAX_FIELDS)
-        fields = [(name, value.encode()) for name, value in pairs]
-    return fields or [("data", body)]
+        return [(name, value.encode()) for name, value in pairs]
+    return []
 
 
 def _parts(body: bytes, boundary: bytes) -> list[tuple[str, bytes]]:

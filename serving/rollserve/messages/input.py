@@ -68,6 +68,13 @@ class Input:
         text = self.get_as_string(key).removeprefix("\ufeff")
         return list(csv.DictReader(io.StringIO(text, newline="")))
 
+    def _csv_inputs(self, key: str | None = None) -> list[Any]:
+        """The `inputs` column if there is one, and else the rows."""
+        for number, row in enumerate(rows := self.get_as_csv(key), 1):
+            if None in row:
+                raise ValueError(f"row {number} has more fields than the header. Quote its commas")
+        return [row.get("inputs", row) for row in rows]
+
     def get_as_image(self, key: str | None = None) -> Any:
         from PIL import Image
 

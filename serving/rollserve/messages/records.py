@@ -29,12 +29,13 @@ def decode(data: bytes | bytearray) -> dict[str, str]:
     return {text(): text() for _ in range(*struct.unpack(">h", stream.read(2)))}
 
 
-def read(data: bytes | bytearray) -> Record | None:
-    """None if this is an ordinary body. DJL 0.23's handlers wrote the record as JSON."""
+def read(data: bytes | bytearray, may_be_json: bool) -> Record | None:
+    """None if this is an ordinary body. DJL 0.23's once-per-step handlers wrote JSON."""
     try:
-        fields = json.loads(data) if data.startswith(b"{") else decode(data)
+        fields = json.loads(data) if may_be_json and data.startswith(b"{") else decode(data)
+        last = {"True": True, "False": False}[str(fields["last"]).title()]
         error = None if fields.get("error") in (None, "", "None") else str(fields["error"])
         code = int(fields["code"]) if str(fields.get("code")).isdigit() else 424 if error else 200
-        return Record(str(fields["data"]), str(fields["last"]).lower() == "true", error, code)
     except (KeyError, ValueError, struct.error):
         return None
+    return Record(text, last, error, code) if isinstance(text := fields.get("data"), str) else None

@@ -29,6 +29,7 @@ class ChatExchange(OpenAiExchange):
 
     def parse(self, body: dict[str, Any]) -> None:
         self.open(parsed := ChatBody.parse(body))
+        parsed.max_tokens = parsed.max_completion_tokens or parsed.max_tokens
         settings, rendered = self.served.settings, parsed.render(self.served)
         self._template = rendered.template
         use = self._use = parsed.tool_use(settings.tool_call_parser, rendered.template)
@@ -42,7 +43,7 @@ class ChatExchange(OpenAiExchange):
             grammar, thinking = self._after_thought(grammar, tags[1])
         self.expect_replies(
             [(rendered.text, rendered.encode(self.served))],
-            max_new_tokens=parsed.max_completion_tokens or parsed.max_tokens,
+            max_new_tokens=parsed.max_tokens,
             grammar=grammar,
             logprobs=parsed.logprobs,
             top_logprobs=parsed.top_logprobs,
@@ -80,7 +81,7 @@ class ChatExchange(OpenAiExchange):
 
     def finish_reason(self, reply: Reply) -> str | None:
         reason = super().finish_reason(reply)
-        if reason == "stop" and self._num_named[reply.index] and not self._use.forced:
+        if reason == "stop" and self._readers[reply.index].has_called and not self._use.forced:
             return "tool_calls"
         return reason if self.dialect in ("openai", "async", "tgi") else reply.finish_reason
 

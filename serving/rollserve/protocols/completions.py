@@ -1,5 +1,6 @@
 """OpenAI's completions."""
 
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from rollserve.engine.types import Score, TokenEvent
 from rollserve.errors import RequestError
 from rollserve.protocols.exchange import Exchange, Reply
 from rollserve.protocols.openai import OpenAiBody, OpenAiExchange
-from rollserve.protocols.schema import NumTop, Positive, Text, TokenIds
+from rollserve.protocols.schema import Integer, NumTop, Positive, Text, TokenIds
 
 _PROMPTS: TypeAdapter[list[Any]] = TypeAdapter(
     Annotated[list[Text | TokenIds], Field(max_length=2048, fail_fast=True)]
@@ -34,7 +35,7 @@ Prompts = Annotated[
 
 class CompletionBody(OpenAiBody):
     prompt: Prompts
-    max_tokens: Positive | None = 16
+    max_tokens: Annotated[Integer, Field(ge=0)] | None = 16
     truncate_prompt_tokens: Positive | None = None
     echo: bool = False
     logprobs: NumTop | None = None
@@ -54,15 +55,18 @@ class CompletionExchange(OpenAiExchange):
             raise RequestError(
                 "suffix is not supported. Put the model's own infill tokens in prompt"
             )
+        if parsed.max_tokens == 0 and not parsed.echo:
+            raise RequestError("max_tokens should be at least 1, unless echo is set")
         parsed.num_sequences(len(parsed.prompt))
         decode, prompts = self.served.card.tokenizer.decode, []
         for prompt in parsed.prompt:
             token_ids = self.served.encode("prompt", prompt, parsed.truncate_prompt_tokens)
-            prompts.append((prompt if isinstance(prompt, str) else decode(token_ids), token_ids))
+            as_given = isinstance(prompt, str) and len(token_ids) != parsed.truncate_prompt_tokens
+            prompts.append((prompt if as_given else decode(token_ids), token_ids))
         self._offsets: dict[int, int] = {}
         self.expect_replies(
             prompts,
-            max_new_tokens=parsed.max_tokens,
+            max_new_tokens=parsed.max_tokens or 1,
             grammar=parsed.constraint(),
             logprobs=parsed.logprobs is not None,
             top_logprobs=parsed.logprobs or 0,
@@ -73,7 +77,9 @@ class CompletionExchange(OpenAiExchange):
     def in_place_of(cls, other: Exchange) -> "CompletionExchange":
         """To write, as completions, the replies that another protocol asked for."""
         writer = cls(other.served, other.route, other.adapter)
-        writer.open(CompletionBody.model_construct(prompt=[], stream=other.streams))
+        writer.open(
+            CompletionBody.model_construct(prompt=[], max_tokens=None, stream=other.streams)
+        )
         writer.replies, writer.groups = other.replies, [[reply] for reply in other.replies]
         return writer
 
@@ -84,6 +90,7 @@ class CompletionExchange(OpenAiExchange):
         return self._choice(reply, [event], self.body.echo and len(reply.events) == 1)
 
     def _choice(self, reply: Reply, events: list[TokenEvent], echo: bool) -> dict[str, Any]:
+        events = events[: self.body.max_tokens]  # with 0, one was generated all the same
         return {
             "text": (reply.prompt if echo else "") + "".join(event.text for event in events),
             "logprobs": None if self.body.logprobs is None else self._logprobs(reply, events, echo),
@@ -95,9 +102,8 @@ class CompletionExchange(OpenAiExchange):
         tokens: list[tuple[int, Score | None]] = [(event.token_id, event.score) for event in events]
         lengths = [len(event.text) for event in events]
         if echo:
-            prompt, pieces = reply.request.prompt, Detokenizer(tokenizer, ())
-            tokens[:0] = zip(prompt, reply.prompt_scores, strict=True)
-            lengths[:0] = [len(pieces.push(token_id)) for token_id in prompt]
+            tokens[:0] = zip(reply.request.prompt, reply.prompt_scores, strict=True)
+            lengths[:0] = _echoed_lengths(reply)
         *offsets, end = accumulate(lengths, initial=self._offsets.get(reply.index, 0))
         self._offsets[reply.index] = end
 
@@ -113,3 +119,15 @@ class CompletionExchange(OpenAiExchange):
             "top_logprobs": [score and top(token_id, score) for token_id, score in tokens],
             "text_offset": offsets,
         }
+
+
+def _echoed_lengths(reply: Reply) -> Iterator[int]:
+    """A special token is in the text if the caller wrote it, and not if the tokenizer added it."""
+    pieces, offset = Detokenizer(reply.tokenizer, ()), 0
+    for token_id in reply.request.prompt:
+        text = pieces.push(token_id)
+        if token_id in reply.tokenizer.special_ids:
+            name = reply.tokenizer.spell(token_id)
+            text = name if reply.prompt.startswith(name, offset) else ""
+        offset += len(text)
+        yield len(text)

@@ -51,7 +51,7 @@ def format_input(formatter: Formatter, inputs: Input, served: Served) -> dict[st
     with _calling("input", RequestError):
         result = formatter(given, **offered)
         if isinstance(result, dict):
-            return result
+            return adapters_in(inputs) | result
         if not isinstance(result, TextInput):
             raise TypeError(f"it should return a TextInput or a dict, not {type(result).__name__}")
         chosen = {"output_formatter": result.output_formatter}
@@ -62,8 +62,17 @@ def format_input(formatter: Formatter, inputs: Input, served: Served) -> dict[st
         "inputs": result.input_text,
         "parameters": parameters,
         "stream": parameters.get("stream"),
-        "adapters": result.adapters,
+        **({"adapters": result.adapters} if result.adapters else adapters_in(inputs)),
     }
+
+
+def adapters_in(inputs: Input) -> dict[str, Any]:
+    """A formatter that knows nothing of adapters must not turn a request into one for the base."""
+    try:
+        body = read_body(inputs.get_as_bytes() or b"", is_text=False)
+    except RequestError:
+        return {}
+    return {key: body[key] for key in ("adapters", "adapter") if key in body}
 
 
 def format_output(

@@ -10,6 +10,7 @@ from rollserve import framing
 from rollserve.messages import Input, Output, PairList
 from rollserve.messages.deferred import DeferredBody
 
+_IS_ONE_LINE = "x-rollserve-line"
 _CONTENT_TYPES = (
     framing.JSON_LINES,
     "application/jsonl",
@@ -19,6 +20,8 @@ _CONTENT_TYPES = (
 
 
 def is_lines(inputs: Input) -> bool:
+    if inputs.get_property(_IS_ONE_LINE):
+        return False
     if inputs._media_type in _CONTENT_TYPES:
         return True
     if os.getenv("SAGEMAKER_BATCH", "").lower() != "true":
@@ -38,7 +41,7 @@ def split_lines(inputs: Input) -> Iterator[Input]:
     query = [pair for pair in zip(content.keys, content.values, strict=True) if pair[0] != "data"]
     for line in _split(inputs.get_as_bytes() or b""):
         request = Input()
-        request.properties = inputs.properties
+        request.properties = inputs.properties | {_IS_ONE_LINE: "true"}
         request.content = PairList(pair_list=[*query, ("data", line)])
         yield request
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, AliasChoices, Field
+from pydantic import AliasChoices, Field
 
 from rollserve import framing
 from rollserve.engine.types import TokenEvent
@@ -12,23 +12,18 @@ from rollserve.messages.request_io import Token
 from rollserve.protocols.exchange import Reply, token_of
 from rollserve.protocols.inputs import GenerateParameters, InputsExchange
 from rollserve.protocols.parameters import NamesAdapters
-from rollserve.protocols.schema import Positive, Texts
+from rollserve.protocols.schema import Number, Positive, Texts, only
 
 _CONTENT_TYPES = {"json": framing.JSON, "jsonlines": framing.JSON_LINES, "sse": framing.SSE}
 _DEFAULT_NEW_TOKENS = 30
-
-
-def _no_beams(count: int) -> int:
-    if count != 1:
-        raise ValueError("Input should be 1, as beam search is not supported (best_of is)")
-    return count
 
 
 class LmiParameters(GenerateParameters):
     n: Positive | None = Field(None, validation_alias=AliasChoices("n", "num_return_sequences"))
     max_length: Positive | None = None
     output_formatter: Literal["json", "jsonlines", "sse", "none"] | None = None
-    num_beams: Annotated[Positive, AfterValidator(_no_beams)] = 1
+    num_beams: Annotated[Positive, only(1, "beam search is not supported (best_of is)")] = 1
+    penalty_alpha: Annotated[Number, only(0, "contrastive search is not supported")] = 0
 
 
 class LmiBody(NamesAdapters):

@@ -55,9 +55,7 @@ class AsyncExchange(LmiExchange):
     def parse(self, body: dict[str, Any]) -> None:
         super().parse(body)
         if (self.parameters.n or 1) > 1:
-            raise RequestError(
-                "parameters.n should be 1, as this profile has one text. Send a prompt"
-            )
+            raise RequestError("parameters.n should be 1 here. OpenAI's completions take more")
 
     def samples_by_default(self) -> bool:
         return True

@@ -71,6 +71,11 @@ class Reader:
         more = ["[ARGS]", "[CALL_ID]"] if self._calls.name_first else []
         return [*map(str, self._markers), *filter(None, self._tags), *more]
 
+    @property
+    def has_called(self) -> bool:
+        """And has not been cut off in the arguments."""
+        return self.num_calls > 0 and self._state != self._arguments
+
     def feed(self, text: str, last: bool) -> list[Piece]:
         self._text, self._last, self._pieces = self._text + text, last, []
         while state := self._state():

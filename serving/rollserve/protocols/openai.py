@@ -123,7 +123,7 @@ class OpenAiExchange(Exchange):
 
     def _usage(self) -> dict[str, Any]:
         read = sum(len(group[0].request.prompt) for group in self.groups)
-        written = sum(len(reply.events) for reply in self.replies)
+        written = sum(len(reply.events[: self.body.max_tokens]) for reply in self.replies)
         usage = {
             "prompt_tokens": read,
             "completion_tokens": written,

@@ -1,6 +1,7 @@
 """From an Input to a deferred Output: pick the protocol, parse, submit, and write."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,13 +10,15 @@ from rollserve import framing
 from rollserve.engine.client import EngineClient
 from rollserve.errors import GenerationError, RequestError
 from rollserve.messages import Input, Output
-from rollserve.messages.deferred import DeferredBody, EarlyFailureError
+from rollserve.messages.deferred import DeferredBody, EarlyFailureError, out_of_turn
 from rollserve.messages.formatters import Formatters
 from rollserve.messages.input import ADAPTER, ROUTE
 from rollserve.protocols.exchange import Exchange, Served
 from rollserve.protocols.formatting import format_input, format_output
 from rollserve.protocols.lines import answer_lines, is_lines
 from rollserve.protocols.parse import protocol_of, read_body
+
+_QUICK_BYTES = 16 << 10  # a body that takes less to parse than a thread to start
 
 
 class Responder:
@@ -49,12 +52,14 @@ class Responder:
                 raise RequestError(
                     "This model generates text. To embed, set option.task=text-embedding"
                 )
-            if formatters.input:
-                body = format_input(formatters.input, inputs, self._served)
-            else:
-                body = read_body(inputs.get_as_bytes() or b"", inputs._media_type == "text/plain")
-            exchange = exchange_for(body)
-            _parse(exchange, body)
+            data = inputs.get_as_bytes() or b""
+            with out_of_turn() if len(data) > _QUICK_BYTES else nullcontext():
+                if formatters.input:
+                    body = format_input(formatters.input, inputs, self._served)
+                else:
+                    body = read_body(data, inputs._media_type == "text/plain")
+                exchange = exchange_for(body)
+                _parse(exchange, body)
         except RequestError as error:
             (refusal := Output())._fail(_failure(exchange, error))
             return refusal
@@ -86,6 +91,8 @@ def _parse(exchange: Exchange, body: dict[str, Any]) -> None:
         exchange.parse(body)
     except RecursionError:
         raise RequestError("The body is nested too deeply. Flatten it") from None
+    except UnicodeEncodeError:
+        raise RequestError("The body has half of a surrogate pair. Send whole characters") from None
 
 
 def _framed(

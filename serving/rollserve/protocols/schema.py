@@ -3,7 +3,15 @@
 import json
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
 
 from rollserve.errors import RequestError
 
@@ -24,6 +32,17 @@ def _listed(value: Any) -> Any:
     if not isinstance(value, str | list):
         raise ValueError("Input should be a valid string, or a list of them")
     return [value] if isinstance(value, str) else value
+
+
+def only(default: Any, reason: str) -> AfterValidator:
+    """For a field that asks for what we cannot do, and would mislead if it were ignored."""
+
+    def check(value: Any) -> Any:
+        if value != default:
+            raise ValueError(f"Input should be {json.dumps(default)}, as {reason}")
+        return value
+
+    return AfterValidator(check)
 
 
 Integer = Annotated[int, BeforeValidator(_not_a_boolean)]

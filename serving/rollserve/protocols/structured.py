@@ -5,24 +5,32 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from llguidance import regex_to_lark
-from pydantic import Field
+from pydantic import AliasChoices, AliasPath, Field
 
 from rollserve.engine.types import Grammar
 from rollserve.errors import RequestError
-from rollserve.protocols.schema import Schema, Text
+from rollserve.protocols.schema import Schema, Text, only
 
-MAX_GRAMMAR_LENGTH = 1 << 20
+MAX_GRAMMAR_BYTES = 1 << 20
+MAX_CHOICES = 4096
 
 # A model that may put whitespace anywhere can go on doing so until it runs out of tokens.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _COMBINERS = {"anyOf", "oneOf", "$ref"}
+_OF_ITS_OWN = {"properties", "required", "minProperties", "items", "prefixItems"}
+
+# llguidance's own dates allow a year 0, and 29 February in any year.
+_YEAR = "[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9]"
+_FOURTH = "0[48]|[2468][048]|[13579][26]"
+_LEAP_YEAR = f"[0-9][0-9]({_FOURTH})|({_FOURTH})00"
+_REAL_DATE = f"^(({_YEAR})-(0[13-9]|1|02-[01]|02-2[0-8])|({_LEAP_YEAR})-02-29)"
 
 
 class Format(Schema):
     """OpenAI's `response_format`, or TGI's `grammar`."""
 
     type: Literal["text", "json", "json_object", "json_schema", "regex"]
-    value: Any = None
+    value: Any = Field(None, validation_alias=AliasChoices("value", "schema"))
     json_schema: dict[str, Any] | None = None
 
     def rule(self) -> str | None:
@@ -38,12 +46,24 @@ class Format(Schema):
         return json_rule(named["schema"])
 
 
+def _guided(kind: str) -> Any:
+    """vLLM's older name for a field, and its newer."""
+    newer = AliasPath("structured_outputs", kind)
+    return Field(None, validation_alias=AliasChoices(f"guided_{kind}", newer))
+
+
+_Choices = Annotated[list[Text], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)]
+
+
 class Structured(Schema):
     response_format: Format | None = None
     grammar: Format | None = None
-    guided_json: Any = None
-    guided_regex: Text | None = None
-    guided_choice: Annotated[list[Text], Field(min_length=1, fail_fast=True)] | None = None
+    guided_json: Any = _guided("json")
+    guided_regex: Text | None = _guided("regex")
+    guided_choice: _Choices | None = _guided("choice")
+    guided_grammar: Annotated[Any, only(None, "only schemas and patterns are supported")] = _guided(
+        "grammar"
+    )
 
     def constraint(self) -> Grammar | None:
         rules = [
@@ -59,58 +79,69 @@ class Structured(Schema):
 
 
 def grammar_of(rules: Mapping[str, str]) -> Grammar:
-    source = "".join(f"{name}: {rule}\n" for name, rule in rules.items())
-    if len(source) > MAX_GRAMMAR_LENGTH:
-        raise RequestError(f"A schema or pattern should be at most {MAX_GRAMMAR_LENGTH} characters")
-    return Grammar(source)
+    return Grammar(_bounded("".join(f"{name}: {rule}\n" for name, rule in rules.items())))
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def json_rule(schema: Any) -> str:
     try:  # a copy, since the chat template may yet show this one to the model
-        schema = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
+        schema = json.loads(_bounded(schema if isinstance(schema, str) else json.dumps(schema)))
     except ValueError as error:
         raise RequestError(f"The schema is not JSON: {error}") from None
     if not (isinstance(schema, dict) and isinstance(options := schema.get("x-guidance", {}), dict)):
         raise RequestError('The schema should be an object, such as {"type": "object"}')
     _close_objects(schema)
+    for node, _ in _nodes(schema, is_shared=False):
+        if node.get("format") in ("date", "date-time"):
+            node.setdefault("pattern", _REAL_DATE)
     return f"%json {json.dumps(schema | {'x-guidance': _ONE_LINE | options})}"
 
 
 def _regex_rule(pattern: Any) -> str:
     if not (pattern and isinstance(pattern, str)):
         raise RequestError("A regex format should have its pattern as its value")
-    return f"/{regex_to_lark(pattern, '')}/"
+    if (len(_bounded(pattern)) - len(pattern.rstrip("\\"))) % 2:
+        raise RequestError("The pattern ends in a lone backslash. Write it as two")
+    return f"/{regex_to_lark(pattern, 'dws')}/"  # Unicode's classes soon make a lexer too large
+
+
+def _bounded(text: str) -> str:
+    if len(text.encode()) > MAX_GRAMMAR_BYTES:
+        raise RequestError(f"A schema or pattern should be at most {MAX_GRAMMAR_BYTES} bytes")
+    return text
 
 
 def _close_objects(schema: dict[str, Any]) -> None:
     """JSON Schema allows unlisted properties unless told not to, and models then invent them.
 
-    Not where one object is described in several places, each of which would bar the others'.
+    Not where one value is described in several places, each of which would bar the others'.
     """
-    nodes = list(_nodes(schema))
-    if any("allOf" in n or ("properties" in n and n.keys() & _COMBINERS) for n in nodes):
-        return
-    for node in nodes:
+    nodes = list(_nodes(schema, is_shared=False))
+    if any(is_shared and "$ref" in node for node, is_shared in nodes):
+        return  # which may point at any of the rest
+    for node, is_shared in nodes:
         listed, required = node.get("properties"), node.get("required", [])
-        if isinstance(listed, dict) and isinstance(required, list) and listed:
+        if listed and isinstance(listed, dict) and isinstance(required, list) and not is_shared:
             needs_more = any(str(name) not in listed for name in required)
             if not (needs_more or "minProperties" in node):
                 node.setdefault("additionalProperties", False)
 
 
-def _nodes(schema: Any) -> Iterator[dict[str, Any]]:
-    """The schema, and those within it."""
+def _nodes(schema: Any, is_shared: bool) -> Iterator[tuple[dict[str, Any], bool]]:
+    """The schema and those within it, each with whether another describes the same value."""
     if isinstance(schema, list):
         for member in schema:
-            yield from _nodes(member)
+            yield from _nodes(member, is_shared)
     elif isinstance(schema, dict):
-        yield schema
+        parts = schema.get("allOf")
+        num_sources = len(schema.keys() & _COMBINERS) + bool(schema.keys() & _OF_ITS_OWN)
+        is_shared |= num_sources + (len(parts) if isinstance(parts, list) else 0) > 1
+        yield schema, is_shared
         for key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
-            yield from _nodes(schema.get(key))
+            yield from _nodes(schema.get(key), is_shared)
         for key in ("properties", "$defs", "definitions"):
             if isinstance(named := schema.get(key), dict):
-                yield from _nodes(list(named.values()))
+                yield from _nodes(list(named.values()), is_shared)

@@ -4,6 +4,7 @@ Each request becomes a job. Jobs that are alike run as one batch, and any that f
 """
 
 import base64
+import csv
 import json
 import logging
 import math
@@ -14,7 +15,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from rollserve import framing
 from rollserve.config.settings import Settings
@@ -36,7 +37,7 @@ class TaskModel(Protocol):
     name: str
     task: str
 
-    def tokenize(self, item: Any, truncate: bool) -> Any:
+    def tokenize(self, item: Any, truncate: bool, limit: int | None = None) -> Any:
         """A text, a pair of texts or token ids, as `embed` and `rank` take it."""
 
     def embed(self, items: Sequence[Any]) -> list[list[float]]: ...
@@ -63,7 +64,7 @@ class EmbeddingBody(Schema):
     model: str = ""
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Positive | None = None
-    truncate_prompt_tokens: int | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
 
 
 class EmbedParameters(Schema):
@@ -74,11 +75,17 @@ class EmbedParameters(Schema):
 
 class EmbedBody(EmbedParameters):
     inputs: Prompts
-    parameters: EmbedParameters | None = None
+
+
+def _items(inputs: Any) -> list[Any]:
+    items = inputs if isinstance(inputs, list) else [inputs]
+    if not all(item and isinstance(item, str | dict) for item in items[:MAX_ITEMS]):
+        raise ValueError("Input should be a non-empty text or an object, or a list of those")
+    return items
 
 
 class PipelineBody(Schema):
-    inputs: Text | dict[str, Any] | Annotated[list[Text | dict[str, Any]], _Few]
+    inputs: Annotated[list[Any], _Few, BeforeValidator(_items, str | dict[str, Any] | list[Any])]
     parameters: dict[str, Any] = {}  # noqa: RUF012
 
 
@@ -164,24 +171,27 @@ class TaskResponder:
         is_whole = isinstance(body, list | str) or (isinstance(body, dict) and "question" in body)
         body = {"inputs": body} if is_whole else body
         if embeds:
+            if isinstance(body, dict) and isinstance(body.get("parameters"), dict):
+                body = body["parameters"] | body
             return self._embeddings(EmbedBody.parse(body), isinstance(body["inputs"], str))
         parsed = PipelineBody.parse(body)
-        items = parsed.inputs if isinstance(parsed.inputs, list) else [parsed.inputs]
-        return Job("predict", list(items), parameters=parsed.parameters)
+        return Job("predict", parsed.inputs, parameters=parsed.parameters)
 
     def _embeddings(self, body: EmbedBody, is_one: bool) -> Job:
-        options = body.parameters or body
-        normalize = self._settings.normalize if options.normalize is None else options.normalize
+        normalize = self._settings.normalize if body.normalize is None else body.normalize
 
         def write(vectors: list[list[float]]) -> Any:
-            vectors = [_shaped(vector, options.dimensions, normalize) for vector in vectors]
+            vectors = [_shaped(vector, body.dimensions, normalize) for vector in vectors]
             return vectors[0] if is_one and self._settings.profile != "async" else vectors
 
-        return Job("embed", [self._model.tokenize(i, options.truncate) for i in body.inputs], write)
+        return Job("embed", [self._model.tokenize(i, body.truncate) for i in body.inputs], write)
 
     def _openai_embeddings(self, body: EmbeddingBody) -> Job:
-        truncate = body.truncate_prompt_tokens is not None
-        items = [self._model.tokenize(item, truncate) for item in body.input]
+        keep = body.truncate_prompt_tokens
+        items = [
+            self._model.tokenize(item, bool(keep), keep if keep != -1 else None)
+            for item in body.input
+        ]
         count = sum(len(item["input_ids"]) for item in items)
 
         def entry(index: int, vector: list[float]) -> dict[str, Any]:
@@ -204,9 +214,12 @@ def _read(request: Input) -> Any:
     if request._media_type != "text/csv":
         return read_json(request.get_as_bytes() or b"", request._media_type == "text/plain")
     try:
-        return [row.get("inputs", row) for row in request.get_as_csv()]
-    except Exception as error:
-        raise RequestError(f"The body is not CSV in UTF-8: {error}") from None
+        rows = request._csv_inputs()
+    except (ValueError, csv.Error) as error:
+        raise RequestError(f"The CSV cannot be read: {error}") from None
+    if not rows:
+        raise RequestError("The CSV needs a header, such as `inputs`, and a row beneath it")
+    return rows
 
 
 def _pairs(body: Any) -> list[tuple[str, str]] | None:

@@ -14,20 +14,14 @@ from rollserve.protocols.chat import ChatBody
 from rollserve.protocols.exchange import Exchange, Reply, token_of
 from rollserve.protocols.inputs import GenerateParameters, InputsExchange
 from rollserve.protocols.parameters import NamesAdapters
-from rollserve.protocols.schema import Text
+from rollserve.protocols.schema import Schema, Text, only
 
-_MAX_TOKENIZED = 2_000_000  # characters: TGI's own limit on a body
-
-
-def _no_watermark(wanted: bool) -> bool:
-    if wanted:
-        raise ValueError("Input should be false, as watermarks are not supported")
-    return wanted
+_MAX_TOKENIZED = 1 << 16  # tokens, or the context if that is longer
 
 
 class TgiParameters(GenerateParameters):
     include_stop_str_in_output: bool = True
-    watermark: Annotated[bool, AfterValidator(_no_watermark)] = False
+    watermark: Annotated[bool, only(False, "watermarks are not supported")] = False
     n: Annotated[Any, AfterValidator(lambda _: None), Field(description="Ignored")] = None
 
     @property
@@ -36,10 +30,13 @@ class TgiParameters(GenerateParameters):
         return bool(self.do_sample or self.temperature != 1 or narrowed)
 
 
-class TgiBody(NamesAdapters):
+class _MayStream(Schema):
+    stream: bool = False
+
+
+class TgiBody(NamesAdapters, _MayStream):
     inputs: Text
     parameters: TgiParameters = TgiParameters(do_sample=True)
-    stream: bool = False
 
 
 class TgiExchange(InputsExchange):
@@ -47,8 +44,8 @@ class TgiExchange(InputsExchange):
         self._began = time.monotonic()
         # `/` and `/invocations` stand in for the Hub's old API: lists, of texts with their prompts.
         self.echoes_by_default = self._listed = not self.route.startswith("/generate")
-        if body.get("stream") is True if self._listed else self.route == "/generate_stream":
-            self.stream_as(framing.SSE)  # before anything can be refused
+        if self.route == "/generate_stream" or (self._listed and _MayStream.parse(body).stream):
+            self.stream_as(framing.SSE)  # before anything else can be refused
         parsed = TgiBody.parse(body)
         self.parameters = parameters = parsed.parameters
         if (parameters.best_of or 1) > 1 and not parameters.samples:
@@ -138,7 +135,7 @@ def _tokens(tokens: Iterable[Token]) -> list[dict[str, Any]]:
 
 
 class TokenizeExchange(Exchange):
-    """It asks nothing of the engine. The work is in `write`, where it holds up no other call."""
+    """It asks nothing of the engine. The work is in `write`, outside the handler's turn."""
 
     def parse(self, body: dict[str, Any]) -> None:
         self._is_chat = self.route == "/chat_tokenize"
@@ -147,15 +144,19 @@ class TokenizeExchange(Exchange):
         else:
             parsed = TgiBody.parse(body)
             self._text, self._keep = parsed.inputs, parsed.parameters.truncate
-        if len(self._text) > _MAX_TOKENIZED:
-            raise RequestError(f"The text should have at most {_MAX_TOKENIZED} characters")
         if not self.served.card.tokenizer.pretrained.is_fast:
             raise RequestError(
                 "The model has no tokenizer.json, without which there are no offsets"
             )
 
     def write(self, events: Iterable[TokenEvent]) -> Iterator[bytes]:
-        encoded = self.served.card.tokenizer.pretrained(
+        card = self.served.card
+        limit = max(_MAX_TOKENIZED, card.max_model_len)
+        if (token_ids := card.tokenizer.encode(self._text, limit)) is None or len(
+            token_ids
+        ) > limit:
+            raise RequestError(f"The text should have at most {limit} tokens. Send it in parts")
+        encoded = card.tokenizer.pretrained(
             self._text,
             add_special_tokens=not self._is_chat,
             return_offsets_mapping=True,

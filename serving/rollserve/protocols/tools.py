@@ -4,22 +4,26 @@ import secrets
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SkipValidation, field_validator
+from pydantic import AliasChoices, Field, SkipValidation, field_validator
 
 from rollserve.engine.types import Grammar
 from rollserve.errors import RequestError, some
 from rollserve.protocols.markup import CALL_FORMATS, JSON_LIST, CallFormat
-from rollserve.protocols.schema import Schema
+from rollserve.protocols.schema import Schema, only
 from rollserve.protocols.structured import grammar_of, json_rule, literal
 
 MAX_TOOLS = 512
+_ANNOTATIONS = ("type", "title", "description")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 class Function(Schema):
     name: Annotated[str, Field(pattern=r"^[\w.:/ -]{1,128}$")]
     description: str = ""
-    parameters: dict[str, Any] | None = None
+    parameters: dict[str, Any] | None = Field(
+        None,
+        validation_alias=AliasChoices("parameters", "arguments"),  # the second is TGI's
+    )
 
 
 class Tool(Schema):
@@ -31,11 +35,12 @@ class _Tools(Schema):
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
-def _choice(choice: Any) -> Any:
-    match choice:
-        case str(name) | {"function": {"name": str(name)}}:  # TGI takes a bare name too
-            return name
-    raise ValueError('Input should be "auto", "required", "none" or {"function": {"name": ...}}')
+class _Name(Schema):
+    name: str
+
+
+class NamedChoice(Schema):
+    function: _Name
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,8 @@ class ToolUse:
 class OffersTools(Schema):
     # Kept as they came, since a template prints them with their keys in that order.
     tools: SkipValidation[list[Tool]] = []  # noqa: RUF012
-    tool_choice: Annotated[str, BeforeValidator(_choice, str | dict[str, Any])] = "auto"
+    tool_choice: NamedChoice | str = "auto"  # TGI takes a tool's bare name too
+    functions: Annotated[Any, only(None, "tools has replaced it")] = None
     parallel_tool_calls: bool = True
 
     @field_validator("tools")
@@ -68,6 +74,7 @@ class OffersTools(Schema):
             return ToolUse(names, CALL_FORMATS[_detect(template) if parser == "auto" else parser])
         if choice == "required" and schemas:
             return ToolUse(names, JSON_LIST, grammar=self._list_of_calls(schemas))
+        choice = choice if isinstance(choice, str) else choice.function.name
         if choice not in schemas:
             offered = f"They are {some(names)}" if names else "There are none"
             raise RequestError(f"tool_choice={choice[:128]!r} needs that among tools. {offered}")
@@ -91,11 +98,7 @@ class OffersTools(Schema):
 
 def _schema(function: Function) -> dict[str, Any]:
     parameters = function.parameters or {}
-    takes_none = not parameters.get("properties") and parameters.keys() <= {
-        "type",
-        "properties",
-        "required",
-    }
+    takes_none = not any(value for key, value in parameters.items() if key not in _ANNOTATIONS)
     return _NO_PARAMETERS if takes_none else {"type": "object", **parameters}
 
 

@@ -33,10 +33,7 @@ def create_app(models: Models) -> FastAPI:
 
     def invocation(request: Request, route: str) -> Response:
         name = request.query_params.get("model_name") or request.headers.get("model_name")
-        try:
-            supervisor = models.find(name or request.headers.get(TARGET_MODEL))
-        except RefusalError as refusal:
-            return Reply.refusing(refusal, dialect_of(route, "rolling")).as_response()
+        supervisor = models.find(name or request.headers.get(TARGET_MODEL))
         return Invocation(supervisor, route, request.headers)
 
     @app.get("/ping")
@@ -85,7 +82,7 @@ def create_app(models: Models) -> FastAPI:
 
     @app.exception_handler(RefusalError)
     async def refuse(request: Request, error: RefusalError) -> Response:
-        return Reply.refusing(error).as_response()
+        return Reply.refusing(error, dialect_of(request.url.path, "rolling")).as_response()
 
     @app.exception_handler(RequestValidationError)
     async def bad_query(request: Request, error: RequestValidationError) -> Response:
@@ -96,7 +93,8 @@ def create_app(models: Models) -> FastAPI:
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         kind = "MethodNotAllowed" if error.status_code == 405 else "ResourceNotFound"
         message = f"There is no {request.method} {request.url.path}. /docs lists the routes."
-        reply = Reply.refusing(RefusalError(error.status_code, f"{kind}Exception", message))
+        refusal = RefusalError(error.status_code, f"{kind}Exception", message)
+        reply = Reply.refusing(refusal, dialect_of(request.url.path, "rolling"))
         reply.headers.update(error.headers or {})
         return reply.as_response()
 

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 
 from rollserve import framing
 from rollserve.config.settings import Settings
+from rollserve.dialects import dialect_of
 
 _REFERENCE = "#/components/schemas/{model}"
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
@@ -92,9 +93,10 @@ def _operations(settings: Settings) -> dict[str, _Operation]:
 
 
 def _complete(document: dict[str, Any], operations: dict[str, _Operation]) -> None:
-    from rollserve.protocols.replies import LmiError
+    from rollserve.protocols.replies import LmiError, OpenAiError, TgiError
 
-    kinds = {LmiError} | {
+    errors = {"rolling": LmiError, "tgi": TgiError, "openai": OpenAiError}
+    kinds = set(errors.values()) | {
         k for o in operations.values() for k in (o.request, o.error, *o.replies.values())
     }
     schemas, definitions = TypeAdapter.json_schemas(
@@ -113,16 +115,11 @@ def _complete(document: dict[str, Any], operations: dict[str, _Operation]) -> No
             operation = operations.get(path) if method == "post" else None
             responses = entry["responses"]
             responses.pop("422", None)  # FastAPI's own, which we never give
-            error = (
-                operation.error
-                if operation
-                else Any
-                if path in ("/", "/health", "/ping")
-                else LmiError
-            )
             responses["default"] = {"description": "An error"}
-            if error is not Any:
-                responses["default"] |= content({framing.JSON: error})
+            if operation:
+                responses["default"] |= content({framing.JSON: operation.error})
+            elif path != "/ping":
+                responses["default"] |= content({framing.JSON: errors[dialect_of(path, "rolling")]})
             if path.startswith("/models/{model}"):
                 model = {
                     "name": "model",

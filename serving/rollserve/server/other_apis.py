@@ -12,6 +12,7 @@ from rollserve.config.settings import Settings
 from rollserve.dialects import tgi_error
 from rollserve.protocols.schema import MAX_SEQUENCES, MAX_STOP_STRINGS
 from rollserve.report import Report
+from rollserve.server.errors import RefusalError
 from rollserve.server.models import Models
 
 Invoke = Callable[[Request, str], Response]
@@ -34,6 +35,14 @@ def openai_routes(models: Models, invoke: Invoke) -> APIRouter:
         entry = {"object": "model", "created": 0, "owned_by": "rollserve"}
         adapters = [{"id": name, **entry, "parent": base} for name in sorted(supervisor.adapters)]
         return {"object": "list", "data": [{"id": base, **entry}, *adapters]}
+
+    @router.get("/v1/models/{name:path}")
+    async def describe_served(name: str) -> dict[str, Any]:
+        for entry in (await list_served())["data"]:
+            if entry["id"] == name:
+                return dict(entry)
+        message = f"There is no model {name}. GET /v1/models lists them."
+        raise RefusalError(404, "ModelNotFoundException", message)
 
     return router
 

@@ -63,4 +63,5 @@ async def _last_output(ticket: Ticket, result: Any) -> Output:
             if last or output.code >= 400:
                 return output
             ticket.write(output.read(), output)
+            output.execute_finalize()
     return Output()

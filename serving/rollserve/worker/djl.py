@@ -14,6 +14,7 @@ from rollserve.config.settings import Settings
 from rollserve.errors import StartupError, describe, is_out_of_memory
 from rollserve.messages import Input, Output, forms, records
 from rollserve.messages.batches import headers_of, join_inputs, split_output
+from rollserve.messages.input import BATCHED
 from rollserve.report import GENERATION, journal
 from rollserve.worker.handler import Mode, Step
 from rollserve.worker.tickets import Ticket, failure_of
@@ -69,6 +70,7 @@ class DjlHandler:
     def call(self, ticket: Ticket) -> Any:
         """Whatever the user's function returns, which may have to be awaited."""
         if (name := ticket.call.function) is None:
+            ticket.turn.is_ours = self._module.__name__ == BUILT_IN
             return self._handle(self._request(ticket))
         if (function := self._function(name)) is None:
             raise StartupError(
@@ -86,25 +88,23 @@ class DjlHandler:
         return split_output(_require_success(output, "a batch"), len(tickets))
 
     def step(self, tickets: list[Ticket]) -> list[Step]:
-        """Many a plain handler has `rolling_batch` set, so the first call suits both kinds."""
+        """Many a plain handler has `rolling_batch` set, so at first a request is passed alone."""
         slots = list(map(self._slot, tickets))
-        batch = self._batch(slots)
-        if not self._is_stepping:
-            batch.properties |= slots[0].properties
-            slots[0].content.add_all(batch.content)
-            batch.content = slots[0].content
+        batch = self._batch(slots) if self._is_stepping else slots[0]
         if self._must_reset:
             batch.properties[_RESET] = "true"
-        self._must_reset = True  # unless we get to the end
+        self._must_reset = self._is_stepping  # unless we get to the end
         output = as_output(self._handle(batch))
-        if not self._is_stepping and as_step(output) is None:
+        if not (self._is_stepping or _is_a_step(output)):
             if output.code < 300:  # an error would look the same from either kind
                 logger.info("The handler answers whole requests, so it is called once for each")
                 self.mode = "turns"
             output.properties = headers_of(output, 0)
             return [Step(output, last=True)]
-        self._is_stepping, self.batch_size = True, self._settings.max_rolling_batch_size
-        steps = list(map(as_step, split_output(_require_success(output, "a step"), len(tickets))))
+        self._is_stepping = self._must_reset = True
+        self.batch_size = self._settings.max_rolling_batch_size
+        outputs = split_output(_require_success(output, "a step"), len(tickets))
+        steps = [as_step(output, may_be_json=True) for output in outputs]
         if None in steps:
             raise TypeError(
                 'each entry of a step must be binary_encode({"data": ..., "last": ...})'
@@ -145,7 +145,13 @@ class DjlHandler:
             {k: v for k, v in given if not k.lower().startswith(("batch_", _RESET))}
         )
         *query, (_, body) = ticket.call.content
-        for key, value in (*query, *forms.entries(body, inputs.get_property("Content-Type") or "")):
+        fields = forms.fields(body, inputs.get_property("Content-Type") or "")
+        # `curl -d` calls any text a form, so that kind's body is kept beside its fields.
+        is_multipart = fields and inputs._media_type.startswith("multipart/")
+        if not (is_multipart or "data" in dict(fields) or ("data" in dict(query) and not body)):
+            fields.append(("data", body))
+            query = [(key, value) for key, value in query if key != "data"]
+        for key, value in (*query, *fields):
             inputs.content.add(key, bytearray(value))
         return inputs
 
@@ -173,12 +179,19 @@ def as_output(result: Any) -> Output:
     return result
 
 
-def as_step(output: Output) -> Step | None:
+def _is_a_step(output: Output) -> bool:
+    return as_step(output, may_be_json=True) is not None and bool(
+        BATCHED.fullmatch(output.content.keys[0] or "")
+    )
+
+
+def as_step(output: Output, may_be_json: bool = False) -> Step | None:
     """None unless its body is one of DJL's records."""
     is_whole = output.stream_content is None and not output._is_deferred
-    if (record := records.read(output.read()) if is_whole else None) is None:
+    if (record := records.read(output.read(), may_be_json) if is_whole else None) is None:
         return None
     chunk = Output(record.code)
+    chunk.finalize_function, chunk.finalize_args = output.finalize_function, output.finalize_args
     chunk.properties = headers_of(output, 0)
     if record.error is None:
         return Step(chunk.add(record.data), record.last)

@@ -40,6 +40,8 @@ def _step(handler: Handler, live: list[Ticket]) -> list[Ticket]:
         for ticket, (output, last) in zip(live, steps, strict=True):
             if not last and (data := output.read()):
                 ticket.write(data, output)
+            if not last:
+                output.execute_finalize()
     except BaseException as error:
         # Nobody is tried again: a handler that is half-way through a step would skip a token.
         for ticket in live:

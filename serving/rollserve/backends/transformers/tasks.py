@@ -58,8 +58,10 @@ class TransformersTask:
                 task, model, tokenizer=tokenizer, device=model.device
             )
 
-    def tokenize(self, item: str | tuple[str, str] | list[int], truncate: bool) -> Encoding:
-        limit = self.max_length
+    def tokenize(
+        self, item: str | tuple[str, str] | list[int], truncate: bool, limit: int | None = None
+    ) -> Encoding:
+        limit = min(limit or self.max_length, self.max_length)
         if isinstance(item, list):
             if not item or not all(0 <= token_id < len(self.tokenizer) for token_id in item):
                 raise RequestError(f"An input needs token ids from 0 to {len(self.tokenizer) - 1}")
@@ -92,6 +94,8 @@ class TransformersTask:
             raise RequestError(
                 f"parameters has {some(unknown)}; it may have {', '.join(sorted(_PARAMETERS))}"
             )
+        if parameters.pop("return_all_scores", False):  # which transformers 5 ignores
+            parameters["top_k"] = None
         if parameters.get("max_length"):
             parameters["max_length"] = min(parameters["max_length"], self.max_length)
         if self.task == "text-classification" and not parameters.get("truncation"):

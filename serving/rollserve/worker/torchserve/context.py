@@ -3,7 +3,9 @@
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from io import BytesIO
+from types import SimpleNamespace
 from typing import Any
 
 from rollserve import framing
@@ -80,7 +82,10 @@ class Context:
         return self._heads[idx].get_property("Content-Type")
 
     def set_response_status(self, code: int = 200, phrase: str = "", idx: int = 0) -> None:
-        self._heads[idx].set_code(code)
+        self._heads[idx].set_code(code).set_message(phrase)
+
+    def get_response_status(self, idx: int) -> tuple[int, str]:
+        return self._heads[idx].code, self._heads[idx].message
 
     def set_all_response_status(self, code: int = 200, phrase: str = "") -> None:
         for head in self._heads:
@@ -89,6 +94,14 @@ class Context:
     def _begin(self, tickets: list[Ticket]) -> None:
         self._tickets, self._heads = tickets, [Output() for _ in tickets]
         self.request_ids = {index: ticket.call.id for index, ticket in enumerate(tickets)}
+        self.request_processor = [
+            SimpleNamespace(
+                get_request_properties=partial(self.get_all_request_header, index),
+                get_request_property=partial(self.get_request_header, index),
+                add_response_property=partial(self.set_response_header, index),
+            )
+            for index in self.request_ids
+        ]
 
     def _output(self, idx: int, result: Any) -> Output:
         output = Output(self._heads[idx].code)
@@ -114,6 +127,7 @@ def send_intermediate_predict_response(
     positions = {request_id: index for index, request_id in context.request_ids.items()}
     for index, request_id in req_id_map.items():
         output = context._output(position := positions[request_id], ret[index])
+        output.code = code if code != 200 else output.code
         context._tickets[position].write(output.read(), output)
 
 

@@ -126,9 +126,8 @@ def _start(model_dir: Path, entry_point: str, context: Context) -> Callable[[Any
 def _data(ticket: Ticket) -> dict[str, Any]:
     *query, (_, body) = ticket.call.content
     content_type = ticket.call.properties.get("Content-Type", "")
-    fields = forms.entries(body, content_type)
     data: dict[str, Any] = {name: bytearray(value) for name, value in query}
-    if fields != [("data", body)]:
+    if fields := forms.fields(body, content_type):
         return data | {name: bytearray(value) for name, value in fields}
     data["body"] = bytearray(body)
     with contextlib.suppress(ValueError, RecursionError):  # it is then the handler's to refuse
