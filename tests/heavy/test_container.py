@@ -106,6 +106,7 @@ def test_the_sdks_command_and_tgis_flags_as_any_user(tiny_llama, tmp_path, place
     subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
     with running({place: folder}, *command, options=["--user=4321"]) as container:
         reply = container.ask("post", "/predictions/model", {"inputs": "Gulls"})
+        assert container.ask("get", "/info")["warnings"] == []  # as if it could write no cache
     assert reply == {"generated_text": tiny.Oracle(tiny_llama).text("Gulls", 30)}
 
 
