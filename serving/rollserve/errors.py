@@ -1,6 +1,9 @@
 """The failures that we explain to the user, as opposed to the bugs that get a traceback."""
 
+import logging
+import os
 from collections.abc import Collection
+from typing import NoReturn
 
 
 class StartupError(Exception):
@@ -66,3 +69,9 @@ def describe(error: BaseException) -> str:
     if isinstance(error, StartupError | RequestError | GenerationError):
         return str(error)
     return f"{type(error).__name__}: {error}"
+
+
+def go_down(reason: str) -> NoReturn:
+    """A rank may be inside a collective that will never end, so there is no gentler way."""
+    logging.getLogger(__name__).error("%s, so the whole group of ranks goes down", reason)
+    os._exit(1)

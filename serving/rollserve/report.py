@@ -29,7 +29,7 @@ class Check(Struct):
 class Attempt(Struct):
     """One rung of the ladder: a way to serve the model, and what came of trying it."""
 
-    backend: Literal["native", "transformers"]
+    backend: Literal["native", "transformers", "deepspeed", "vllm"]
     batching: Literal["paged", "merged", "one by one", "uncached"]
     kernels: str  # an instruction set, or "torch"
     result: Literal["running", "passed", "failed", "declined", "crashed"] = "running"
@@ -41,6 +41,8 @@ class Attempt(Struct):
 
     @property
     def name(self) -> str:
+        if self.backend in ("deepspeed", "vllm"):
+            return self.backend
         batching = "" if self.backend == "native" else f", {self.batching}"
         return f"{self.backend}{batching} ({self.kernels})"
 
@@ -65,6 +67,7 @@ class Report(Struct):
     kernels: str | None = None
     quantize: str | None = None
     device: str | None = None
+    tensor_parallel_degree: int | None = None
     max_model_len: int | None = None
     tokenizer: str | None = None
     chat_template: str | None = None  # "renders", "none", or why it fails

@@ -44,6 +44,14 @@ def available_memory(root: Path = _ROOT) -> int:
     return available
 
 
+def visible_gpus(root: Path = _ROOT) -> list[str]:
+    """By CUDA's names for them. Asked of the driver, to spare the seconds of importing torch."""
+    count = len(list((root / "dev").glob("nvidia[0-9]*")))
+    if (chosen := os.getenv("CUDA_VISIBLE_DEVICES")) is None or not count:
+        return list(map(str, range(count)))
+    return [name for name in map(str.strip, chosen.split(",")) if name not in ("", "-1")]
+
+
 def format_bytes(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 

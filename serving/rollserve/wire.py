@@ -30,6 +30,14 @@ class Call(_Message):
     function: str | None = None  # of the handler's module, such as `register_adapter`
 
 
+class Lockstep(_Message):
+    """From rank 0 to the other ranks of a user's handler: make the call that it is making."""
+
+    calls: list[Call]
+    are_new: list[bool]
+    is_step: bool
+
+
 class Cancel(_Message):
     id: str
 
@@ -65,7 +73,7 @@ class Part(_Message):
     more: bool = True
 
 
-ToWorker = Load | Call | Cancel
+ToWorker = Load | Call | Lockstep | Cancel
 ToFront = Progress | Ready | LoadFailed | Head | Part
 
 to_worker: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)

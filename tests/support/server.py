@@ -54,9 +54,9 @@ def model_folder(folder, properties="", handler=None):
 
 
 class Server:
-    def __init__(self, *arguments, env=None, cwd=None, wait=True):
+    def __init__(self, *arguments, env=None, cwd=None, wait=True, command=None):
         self.process = subprocess.Popen(
-            [ROLLSERVE, "serve", "--port", "0", *map(str, arguments)],
+            list(map(str, command or [ROLLSERVE, "serve", "--port", "0", *arguments])),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -1,5 +1,6 @@
 """A model folder's config and tensors, read without running any of its code."""
 
+import hashlib
 import json
 import tempfile
 import zipfile
@@ -56,6 +57,16 @@ class Checkpoint:
     def num_parameters(self) -> int:
         shapes = (entry.shape for entry in self.entries.values())
         return sum(prod(shape) for shape in shapes if shape[:2] != (1, 1))  # those are causal masks
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of its config, its shapes and a few of its weights: enough to tell fine-tunes apart."""
+        names = sorted(self.entries)
+        shapes = [self.entries[name].shape for name in names]
+        digest = hashlib.sha256(json.dumps([self.config, names, shapes], sort_keys=True).encode())
+        for name in [name for name in names if len(self.entries[name].shape) == 2][-8:]:
+            digest.update(self.read(name)[0].float().numpy().tobytes())
+        return digest.hexdigest()
 
     @property
     def quantized_by(self) -> str | None:

@@ -75,6 +75,8 @@ def serve(
     """Serve a model, or many."""
     with explaining(sigterm_status=0):
         from rollserve.config.locate import Deployment
+        from rollserve.config.placement import Placement
+        from rollserve.server.follower import follow
         from rollserve.server.run import run
 
         roots, deployment, flags = model_root or [], None, _flags(context)
@@ -88,7 +90,10 @@ def serve(
             raise typer.BadParameter(
                 f"--{flag} needs a MODEL. For all, set OPTION_{min(flags).upper()}"
             )
-        run(deployment, roots, host, port, also_port)
+        if deployment and (place := Placement.from_launcher(os.environ)) and place.rank:
+            follow(deployment, place)
+        else:
+            run(deployment, roots, host, port, also_port)
 
 
 def check(

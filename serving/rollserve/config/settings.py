@@ -61,6 +61,9 @@ class Settings(BaseModel):
     job_queue_size: Annotated[int, _Count] = 1000
     max_request_size: Annotated[ByteSize, _Size] = ByteSize(64 << 20)
     model_loading_timeout: Annotated[int, _Count] = 1800
+    mpi_mode: bool = False
+    min_workers: Annotated[int | None, _Count, Field(alias="minWorkers")] = None
+    max_workers: Annotated[int | None, _Count, Field(alias="maxWorkers")] = None
     batch_size: Annotated[int | None, _Count] = None
     max_batch_delay: Annotated[
         int, Field(ge=0, le=60_000, description="milliseconds, from 0 to 60000")
@@ -98,8 +101,17 @@ class Settings(BaseModel):
     max_model_len: Annotated[
         int | None, Field(ge=2, lt=2**31, description="a whole number, 2 or more")
     ] = None
+    tensor_parallel_degree: Annotated[
+        int | None,
+        Field(ge=1, le=1024, description="a whole number from 1 to 1024, or max"),
+        BeforeValidator(lambda value: None if str(value).lower() == "max" else value),
+    ] = None
     max_input_tokens: Annotated[int | None, _Count] = None
     kv_cache_memory_bytes: Annotated[ByteSize | None, _Size] = None
+    gpu_memory_utilization: Annotated[
+        float, Field(gt=0, le=1, description="a number above 0, and at most 1")
+    ] = 0.9
+    enforce_eager: bool = False
     enable_prefix_caching: bool = True
     speculative_length: Annotated[
         int, Field(ge=0, le=15, description="a whole number from 0 to 15")
@@ -122,6 +134,8 @@ class Settings(BaseModel):
     )
     reasoning_parser: Annotated[Literal["none", "deepseek_r1", "qwen3", "mistral"], _lower] = "none"
 
+    others: dict[str, str] = Field({}, exclude=True)  # the keys that are not ours, for vLLM
+
     @property
     def profile(self) -> Profile:
         """Which server's replies `/invocations` gives: the one that LMI would have chosen."""
@@ -138,6 +152,15 @@ class Settings(BaseModel):
         """Whether a rolling batch was asked for, and is not merely the default."""
         named = "rolling_batch" in self.model_fields_set and self.rolling_batch != "disable"
         return named and (self.batch_size or 1) == 1
+
+    @property
+    def is_mpi(self) -> bool:
+        return self.mpi_mode or self.engine.lower() in ("mpi", "deepspeed", "fastertransformer")
+
+    @property
+    def cpu_replicas(self) -> int:
+        """LMI would grow from the least to the most under load. We start what we keep."""
+        return min(self.min_workers or self.max_workers or 1, self.max_workers or 2**31)
 
     @property
     def lora(self) -> bool:
@@ -163,7 +186,8 @@ class Settings(BaseModel):
             if key in KEYS and value not in (None, "")
         }
         try:
-            return cls.model_validate(given)
+            others = {k: str(v) for k, v in properties.items() if ALIASES.get(k, k) not in KEYS}
+            return cls.model_validate(given | {"others": others})
         except ValidationError as error:
             problems = [
                 f"{full_name(key)}={given[key]!r}"
@@ -174,16 +198,17 @@ class Settings(BaseModel):
             raise SettingsError("\n".join(problems)) from None
 
 
-KEYS = {field.alias or name: field for name, field in Settings.model_fields.items()}
+KEYS = {
+    field.alias or name: field for name, field in Settings.model_fields.items() if not field.exclude
+}
 
 # Other servers' keys that change nothing here, each with the values that say what we do anyway.
 _ANY: tuple[str, ...] = ()
 NOT_HONOURED: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("minWorkers", "maxWorkers"), ("1",)),
-    **dict.fromkeys(("tensor_parallel_degree", "pipeline_parallel_degree"), ("1",)),
-    **dict.fromkeys(("bedrock_compat", "enable_stateful_sessions", "mpi_mode"), ("false",)),
+    "pipeline_parallel_degree": ("1",),
+    **dict.fromkeys(("bedrock_compat", "enable_stateful_sessions"), ("false",)),
     **dict.fromkeys(("speculative_draft_model", "load_on_devices"), _ANY),
-    **dict.fromkeys(("predict_timeout", "env", "gpu_memory_utilization"), _ANY),
+    **dict.fromkeys(("predict_timeout", "env"), _ANY),
     "decoding_strategy": ("greedy",),
     **dict.fromkeys(tgi.NOT_HONOURED, ("false",)),
     **dict.fromkeys(torchserve.NOT_HONOURED, ("false",)),
@@ -198,7 +223,6 @@ HINTS = frozenset(
         "disable_flash_attn",
         "parallel_loading",
         "max_tokens",
-        "enforce_eager",
         "enable_auto_tool_choice",
         "max_loras",
         "max_cpu_loras",

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from rollserve.config import adapters, tgi, torchserve
@@ -112,13 +113,15 @@ class Configuration:
 
     def warnings(self) -> list[str]:
         """One for each key that will not do what its author may think."""
-        found = []
+        found, for_vllm = [], self.values().get("rolling_batch") == "vllm" and find_spec("vllm")
         for key, entry in self.properties.items():
             where = f"{entry.written} (from {entry.source})"
+            if for_vllm and key not in KNOWN:
+                continue  # the worker's log says which of these it knew
             if key in NOT_HONOURED and entry.value.lower() not in NOT_HONOURED[key]:
                 found.append(f"{where} is not supported, and has no effect on rollserve.")
-            elif key == "engine" and entry.value.lower() != "python":
-                found.append(f"{where} is {entry.value}; the handler runs in one Python process.")
+            elif key == "engine" and entry.value.lower() not in ("python", "mpi", "deepspeed"):
+                found.append(f"{where} is {entry.value}; the model is served by rollserve's own.")
             elif key not in KNOWN and key not in ALIASES:
                 found.append(
                     f"{where} is not a rollserve setting, so only your own handler will see it."

@@ -25,10 +25,10 @@ HINTS = (
     "max_best_of", "max_stop_sequences", "max_top_n_tokens", "max_client_batch_size",
     "max_batch_total_tokens", "waiting_served_ratio", "max_waiting_tokens", "cuda_graphs",
     "validation_workers", "messages_api_enabled", "enable_prefill_logprobs", "usage_stats",
-    "shard_uds_path", "graceful_termination_timeout",
+    "sharded", "shard_uds_path", "graceful_termination_timeout",
 )  # fmt: skip
 NOT_HONOURED = (
-    "sharded", "kv_cache_dtype", "rope_scaling", "rope_factor", "json_output", "api_key",
+    "kv_cache_dtype", "rope_scaling", "rope_factor", "json_output", "api_key",
     "disable_grammar_support", "cors_allow_origin", "otlp_endpoint", "otlp_service_name",
     "prometheus_port", "tokenizer_config_path", "weights_cache_override", "watermark_gamma",
     "watermark_delta",

@@ -13,8 +13,8 @@ from rollserve.errors import StartupError
 MANIFEST = "MAR-INF/MANIFEST.json"
 
 NOT_HONOURED = (
-    "parallelType", "torchrun", "deviceIds", "sequenceBatching", "asyncCommunication",
-    "useJobTicket", "clientTimeoutInMills",
+    "parallelType", "parallelLevel", "torchrun", "deviceIds", "sequenceBatching",
+    "asyncCommunication", "useJobTicket", "clientTimeoutInMills",
 )  # fmt: skip
 _KEYS = {
     "batchSize": "batch_size",
@@ -22,7 +22,6 @@ _KEYS = {
     "jobQueueSize": "job_queue_size",
     "startupTimeout": "model_loading_timeout",
     "responseTimeout": "predict_timeout",
-    "parallelLevel": "tensor_parallel_degree",
     **{name: name for name in ("minWorkers", "maxWorkers", *NOT_HONOURED)},
 }
 

@@ -10,12 +10,14 @@ from rollserve.resources import available_memory, format_bytes
 
 logger = logging.getLogger(__name__)
 
-# Of what is free once the weights are in. Host memory also has the front and users' code to feed.
-_CACHE_SHARE = {"cpu": 0.5, "cuda": 0.8}
+_MOST_OF_A_GPU = 0.95  # TGI's users ask for 1, and mean all that is left over
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+    if device.type != "cuda":
+        return available_memory()
+    torch.cuda.empty_cache()  # of what loading and the proof have freed
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def require_memory(weight_bytes: int, device: torch.device) -> None:
@@ -42,7 +44,15 @@ def size_cache(
         )
     # More than a full batch of full contexts could only ever hold old prefixes.
     useful = settings.max_rolling_batch_size * -(-max_model_len // block_size) * bytes_per_block
-    num_blocks = (wanted or min(int(free * _CACHE_SHARE[device.type]), useful)) // bytes_per_block
+    if device.type == "cuda":  # the rest of the card is for activations, graphs and adapters
+        room = (
+            free
+            - (1 - min(settings.gpu_memory_utilization, _MOST_OF_A_GPU))
+            * torch.cuda.mem_get_info(device)[1]
+        )
+    else:  # host memory also has the front and users' code to feed
+        room = free / 2 / settings.cpu_replicas
+    num_blocks = (wanted or min(max(int(room), 0), useful)) // bytes_per_block
     capacity = num_blocks * block_size
     summary = (
         f"The KV cache holds {capacity} tokens in {format_bytes(num_blocks * bytes_per_block)}"

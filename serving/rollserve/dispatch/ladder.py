@@ -3,11 +3,15 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 
+from rollserve.dispatch.deepspeed import DeepSpeedBackend
+from rollserve.dispatch.hardware import TRITON
 from rollserve.dispatch.native import NativeBackend
 from rollserve.dispatch.proof import Proof, ProofError
 from rollserve.dispatch.rung import Backend, Proved, Task, lost_to_own_code
 from rollserve.dispatch.transformers import TransformersBackend
+from rollserve.dispatch.vllm import VllmBackend
 from rollserve.errors import StartupError, UnsupportedModelError, describe, is_fatal
 from rollserve.report import Attempt
 
@@ -20,7 +24,9 @@ _TRANSFORMERS = ("scheduler", "deepspeed")
 def climb(task: Task, publish: Callable[[], None]) -> tuple[Proved, Attempt]:
     """Rungs that are already in the task's report failed an earlier worker, and are not retried."""
     backends: dict[str, Backend] = {
+        "deepspeed": DeepSpeedBackend(task),
         "native": NativeBackend(task),
+        "vllm": VllmBackend(task),
         "transformers": TransformersBackend(task),
     }
     for attempt in _rungs(task):
@@ -28,6 +34,8 @@ def climb(task: Task, publish: Callable[[], None]) -> tuple[Proved, Attempt]:
             attempt = earlier
         else:
             task.report.rungs.append(attempt)
+            for other in backends.keys() - {attempt.backend}:
+                backends[other].close()
             if proved := _try(backends[attempt.backend], Proof(attempt, publish)):
                 return proved, attempt
             publish()
@@ -47,9 +55,10 @@ def _rungs(task: Task) -> Iterator[Attempt]:
     """Reads the report as it grows, to leave out the rungs that earlier failures have ruled out."""
 
     def tuned() -> str | None:
+        """For the transformers backend's linear layers, which on a GPU are cuBLAS's already."""
         own = (a for a in _judged(task) if a.kernels == task.hardware.tuned)
         at_fault = any(a.step == "kernels" or a.result == "crashed" for a in own)
-        return None if at_fault else task.hardware.tuned
+        return None if at_fault or task.hardware.tuned == TRITON else task.hardware.tuned
 
     def will_not_load(backend: str) -> bool:
         """It failed before any kernel was called, so other kernels would not help."""
@@ -60,11 +69,19 @@ def _rungs(task: Task) -> Iterator[Attempt]:
             for a in _judged(task)
         )
 
-    if task.settings.rolling_batch not in _TRANSFORMERS:
+    settings = task.settings
+    if settings.engine.lower() == "deepspeed" and find_spec("deepspeed") and task.degree() > 1:
+        yield Attempt("deepspeed", "merged", "torch")
+    if settings.rolling_batch == "vllm" and find_spec("vllm"):
+        yield Attempt("vllm", "paged", "its own")
+    if settings.rolling_batch not in _TRANSFORMERS:
         if name := task.hardware.tuned:
             yield Attempt("native", "paged", name)
         if not (name and will_not_load("native")):
             yield Attempt("native", "paged", "torch")
+    declined = any(a.backend == "native" and a.result == "declined" for a in _judged(task))
+    if declined and settings.rolling_batch in ("auto", "disable", "lmi-dist") and find_spec("vllm"):
+        yield Attempt("vllm", "paged", "its own")
     for batching in ("merged", "one by one", "uncached"):
         if will_not_load("transformers"):
             return

@@ -1,20 +1,30 @@
 """The native backend's rungs. The whole checkpoint is read only after the cheap steps pass."""
 
-from dataclasses import replace
+from contextlib import closing
 from functools import cached_property
+from typing import Any
 
 import torch
 
-from rollserve.backends.native.decoder import Decoder
+from rollserve.backends.native.drawing import DrawingRunner
 from rollserve.backends.native.families import spec_of
 from rollserve.backends.native.runner import NativeRunner
+from rollserve.backends.native.shard import workable_degrees
 from rollserve.backends.native.spec import DecoderSpec
 from rollserve.backends.native.weights import Weights
+from rollserve.dispatch.blueprint import Blueprint
+from rollserve.dispatch.end_to_end import prove_engine
+from rollserve.dispatch.hardware import TRITON
 from rollserve.dispatch.probes import make_probes, run_probes
 from rollserve.dispatch.proof import Note, Proof, relative_error, tolerance
+from rollserve.dispatch.ranks.lead import Group, LeadRunner
 from rollserve.dispatch.reference import VOCAB_SIZE, Reference, compute_reference
 from rollserve.dispatch.rung import Proved, Task
 from rollserve.dispatch.twins import twin_errors
+from rollserve.engine.loop import RollingEngine
+from rollserve.engine.scheduler import Scheduler, SchedulerConfig
+from rollserve.engine.types import ModelCard
+from rollserve.errors import StartupError
 from rollserve.kernels.base import Ops
 from rollserve.kernels.plain import PlainOps
 
@@ -22,29 +32,65 @@ from rollserve.kernels.plain import PlainOps
 class NativeBackend:
     def __init__(self, task: Task) -> None:
         self._task = task
+        self._hardware = task.hardware
+        self._group: Group | None = None
         self._reference: tuple[Reference | None, list[Note]] | None = None
 
     def prove(self, proof: Proof) -> Proved:
         task = self._task
         with proof.step("load"):
             bits = None if proof.attempt.kernels == "torch" else task.settings.bits
+            bits = bits and 8 if proof.attempt.kernels == TRITON else bits  # which has no int4
             weights = Weights(task.checkpoint, self._spec, task.hardware.requested_dtype, bits)
-            max_model_len = self._max_model_len
+            max_model_len, degree = self._max_model_len, self._degree
+            if degree > 1 and self._group is None:
+                self._group = Group(degree, task.settings, task.hardware)
+            num_local = self._group.num_local if self._group else 1
+            self._hardware = task.hardware.shared_by(num_local)
         with proof.step("kernels"):
-            ops = task.hardware.ops(proof.attempt.kernels)
-            task.reserve(weights.num_bytes(ops))
+            ops = self._hardware.ops(proof.attempt.kernels)
+            num_sharing = num_local if ops.device.type == "cpu" else 1  # this rank's memory
+            task.reserve(weights.num_bytes(ops, num_sharing / degree))
             self._prove_kernels(proof, ops, weights)
         with proof.step("reference"):
             self._prove_slice(proof, ops)
         with proof.step("load"):
-            runner = NativeRunner(Decoder(self._spec, weights, ops, max_model_len))
+            runner = self._build(
+                ops, max_model_len, task.settings.max_rolling_batch_size, bits=bits
+            )
             max_model_len = task.allocate(runner, max_model_len)
         with proof.step("batching"):
             probes = make_probes(task.probe_tokens, max_model_len)
             alone = [run_probes(runner, [probe])[0] for probe in probes]
-            exact = ops is not task.hardware.plain
+            exact = not isinstance(ops, PlainOps) and degree == 1
             proof.batching(runner, probes, alone, 0.0 if exact else tolerance(ops.dtype))
-        return Proved(runner, self._spec.vocab_size, max_model_len, bits=bits)
+            if isinstance(runner, DrawingRunner):
+                card = ModelCard(
+                    "", task.tokenizer, self._spec.vocab_size, max_model_len, frozenset(), False
+                )
+                scheduler = Scheduler(SchedulerConfig(runner.num_blocks, runner.block_size, 4, 64))
+                with closing(RollingEngine(runner, scheduler, card)) as engine:
+                    prove_engine(proof, engine, probes, ops.dtype)
+        return Proved(runner, self._spec.vocab_size, max_model_len, bits=bits, degree=degree)
+
+    def close(self) -> None:
+        if self._group:
+            self._group.dismiss()
+            self._group = None
+
+    def _build(
+        self, ops: Ops, max_model_len: int, max_batch_size: int, **options: Any
+    ) -> NativeRunner | LeadRunner:
+        checkpoint, tuned = self._task.checkpoint, ops is not self._hardware.plain
+        fingerprint = checkpoint.fingerprint if self._group else ""
+        folder = str(checkpoint.folder.absolute())
+        graphs = ops.name == TRITON and not (self._group or self._task.settings.enforce_eager)
+        blueprint = Blueprint(
+            folder, fingerprint, tuned, max_model_len, max_batch_size * graphs, **options
+        )
+        if self._group:
+            return self._group.build(blueprint, checkpoint, self._hardware)
+        return blueprint.build(checkpoint, self._hardware)
 
     def _prove_kernels(self, proof: Proof, ops: Ops, weights: Weights) -> None:
         if ops is self._task.hardware.plain and ops.device.type == "cpu":
@@ -64,15 +110,24 @@ class NativeBackend:
             proof.note(result, detail)
         if reference is None:
             return
-        if isinstance(ops, PlainOps):  # 16 bits' rounding would hide a wrong rotary base
-            ops = replace(ops, dtype=torch.float32)
-        spec = reference.checkpoint.spec
-        decoder = Decoder(spec, Weights(reference.checkpoint, spec), ops, reference.max_model_len)
-        runner = NativeRunner(decoder)
+        config, count = reference.checkpoint.config, len(reference.checkpoint.spec.layers)
+        runner = self._build(ops, reference.max_model_len, 1, slice=(config, count))
         runner.allocate(4)
         error = relative_error(run_probes(runner, [probe])[0], reference.logits)
-        detail = f"{len(spec.layers)} layers against {reference.author}"
-        proof.require(error, tolerance(ops.dtype), detail)
+        spread = f" on {self._degree} ranks" if self._group else ""
+        limit = tolerance(torch.float32 if isinstance(ops, PlainOps) else ops.dtype)
+        proof.require(error, limit, f"{count} layers{spread} against {reference.author}")
+
+    @cached_property
+    def _degree(self) -> int:
+        spec, workable = self._spec, workable_degrees(self._spec)
+        if (degree := self._task.degree(workable)) not in workable:
+            raise StartupError(
+                f"This model, with {spec.num_heads} heads and {spec.num_kv_heads} KV heads, cannot "
+                f"be split {degree} ways. For option.tensor_parallel_degree, use one of "
+                f"{', '.join(map(str, workable))}."
+            )
+        return degree
 
     @cached_property
     def _spec(self) -> DecoderSpec:

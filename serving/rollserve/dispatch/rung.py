@@ -1,14 +1,21 @@
 """What every rung of the ladder starts from, and what one that holds hands back."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+
 from rollserve.backends.checkpoint import Checkpoint
+from rollserve.config.placement import Placement
 from rollserve.config.settings import Settings
 from rollserve.dispatch import budget
 from rollserve.dispatch.hardware import Hardware
 from rollserve.dispatch.proof import Proof
 from rollserve.engine.runner import Runner
+from rollserve.engine.tokenizer import Tokenizer
+from rollserve.engine.types import Engine
 from rollserve.errors import StartupError
 from rollserve.report import Attempt, Memory, Report
 
@@ -29,6 +36,7 @@ class Task:
     checkpoint: Checkpoint
     settings: Settings
     hardware: Hardware
+    tokenizer: Tokenizer
     probe_tokens: list[int]
     report: Report
 
@@ -38,6 +46,24 @@ class Task:
         if not self.settings.trust_remote_code:
             return "needs option.trust_remote_code=true"
         return "killed a worker" if any(map(lost_to_own_code, self.report.rungs)) else None
+
+    def degree(self, workable: Sequence[int] | None = None) -> int:
+        """What torchrun or the settings say; or else as many of the GPUs as will work."""
+        asked, num_gpus = self.settings.tensor_parallel_degree, torch.cuda.device_count()
+        launched = Placement.from_launcher(os.environ)
+        if launched and asked not in (None, launched.degree):
+            raise StartupError(
+                f"option.tensor_parallel_degree is {asked}, and torchrun started {launched.degree} "
+                "ranks. Make them agree, or leave it out."
+            )
+        if (degree := launched.degree if launched else asked) is None:
+            return max([1, *(n for n in workable or [num_gpus] if n <= num_gpus)])
+        if 0 < num_gpus < (launched.num_local if launched else degree):
+            raise StartupError(
+                f"A tensor_parallel_degree of {degree} needs a GPU for each rank, and this host "
+                f"has {num_gpus}. Lower it, or span hosts with torchrun."
+            )
+        return degree
 
     def reserve(self, weight_bytes: int) -> None:
         device = self.hardware.device
@@ -75,13 +101,17 @@ class Task:
 
 @dataclass(frozen=True)
 class Proved:
-    runner: Runner
+    runner: Runner | Engine  # the latter if the backend schedules for itself
     vocab_size: int
     max_model_len: int
     encoder_decoder: bool = False
     bits: int | None = None  # of its weights, if they were quantised
+    degree: int = 1
 
 
 class Backend(Protocol):
     def prove(self, proof: Proof) -> Proved:
         """Load the model in the way that `proof.attempt` says. Raises if that way is wrong."""
+
+    def close(self) -> None:
+        """Give up whatever would get in another backend's way."""

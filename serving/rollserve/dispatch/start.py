@@ -1,8 +1,10 @@
 """From settings to a running model that has been proved."""
 
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -12,10 +14,13 @@ from rollserve.backends.native.families import family_of
 from rollserve.backends.native.runner import NativeRunner
 from rollserve.backends.transformers.tasks import TransformersTask
 from rollserve.config.fetch import fetch_adapter, fetch_model
+from rollserve.config.placement import Placement
 from rollserve.config.settings import Settings
 from rollserve.dispatch import budget, probes
 from rollserve.dispatch.hardware import Hardware
 from rollserve.dispatch.ladder import climb
+from rollserve.dispatch.ranks.follow import follow
+from rollserve.dispatch.ranks.lead import LeadRunner
 from rollserve.dispatch.rung import Proved, Task
 from rollserve.dispatch.tasks import start_task, task_of
 from rollserve.dispatch.tokenizer import load_tokenizer, read_chat_template, try_chat_template
@@ -25,7 +30,7 @@ from rollserve.engine.loop import RollingEngine
 from rollserve.engine.runner import Runner
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
 from rollserve.engine.tokenizer import Tokenizer
-from rollserve.engine.types import Adapter, ModelCard
+from rollserve.engine.types import Adapter, Engine, ModelCard
 from rollserve.errors import StartupError
 from rollserve.kernels.cpu import host
 from rollserve.report import GENERATION, Attempt, Report, journal
@@ -40,10 +45,12 @@ class Started:
     engine: EngineClient
     card: ModelCard
     report: Report
-    runner: Runner
+    runner: Runner | Engine
 
 
 def start_model(model_dir: Path, settings: Settings) -> Started | TransformersTask:
+    if (place := Placement.from_launcher(os.environ)) and place.rank:
+        follow(place, None, None)  # a user's handler, run on every rank, has called ours
     report = journal.open(settings.model_id or str(model_dir))
     try:
         # A replacement worker takes the same files, even if the Hub's branch has moved since.
@@ -63,7 +70,9 @@ def start_model(model_dir: Path, settings: Settings) -> Started | TransformersTa
                 tokenizer.pretrained.chat_template = read_chat_template(template, model_dir)
             proved = _prove(checkpoint, tokenizer, settings, report)
             card = _card(name, tokenizer, proved, eos_token_ids)
-            started = _start_engine(card, proved.runner, settings, report)
+            started = Started(
+                _start_engine(card, proved.runner, settings), card, report, proved.runner
+            )
         else:
             started = start_task(
                 name, checkpoint, settings, report, lambda: journal.publish(report)
@@ -75,11 +84,12 @@ def start_model(model_dir: Path, settings: Settings) -> Started | TransformersTa
 
 
 def load_adapter(model: Started | TransformersTask, source: str) -> Adapter:
-    if not (isinstance(model, Started) and isinstance(model.runner, NativeRunner)):
+    if not (isinstance(model, Started) and model.report.backend == "native"):
         raise StartupError(
-            "Adapters need the native backend, and this model is served by transformers. "
+            "Adapters need the native backend, which is not serving this model. "
             "Merge the adapter into it with PEFT's merge_and_unload(), and serve that."
         )
+    assert isinstance(model.runner, NativeRunner | LeadRunner)
     folder = fetch_adapter(source)
     stored = sum(file.stat().st_size for file in folder.glob("adapter_model.*"))
     budget.require_memory(_ADAPTER_GROWTH * stored, torch.device(model.report.device or "cpu"))
@@ -96,9 +106,11 @@ def _card(name: str, tokenizer: Tokenizer, proved: Proved, eos_ids: frozenset[in
     return ModelCard(name, tokenizer, *limits, known, proved.encoder_decoder)
 
 
-def _start_engine(card: ModelCard, runner: Runner, settings: Settings, report: Report) -> Started:
+def _start_engine(card: ModelCard, runner: Runner | Engine, settings: Settings) -> EngineClient:
     host.dismiss_openmp_threads()
     host.keep_freed_memory()
+    if isinstance(runner, Engine):
+        return EngineClient(runner, settings.max_rolling_batch_size)
     scheduling = SchedulerConfig(
         runner.num_blocks,
         runner.block_size,
@@ -108,7 +120,7 @@ def _start_engine(card: ModelCard, runner: Runner, settings: Settings, report: R
     )
     draft_length = settings.speculative_length if runner.shares_blocks else 0
     engine = RollingEngine(runner, Scheduler(scheduling), card, draft_length)
-    return Started(EngineClient(engine, settings.max_rolling_batch_size), card, report, runner)
+    return EngineClient(engine, settings.max_rolling_batch_size)
 
 
 def _prove(
@@ -121,11 +133,11 @@ def _prove(
 
     vocab_size = checkpoint.config.get("vocab_size") or len(tokenizer.pretrained)
     tokens = [i % vocab_size for i in tokenizer.pretrained.encode(probes.TEXT, verbose=False)]
-    task = Task(checkpoint, settings, hardware, tokens, report)
+    task = Task(checkpoint, settings, hardware, tokenizer, tokens, report)
     proved, attempt = climb(task, lambda: journal.publish(report))
 
     report.backend, report.kernels = attempt.backend, attempt.kernels
-    report.max_model_len = proved.max_model_len
+    report.max_model_len, report.tensor_parallel_degree = proved.max_model_len, proved.degree
     if proved.bits:
         report.quantize = f"int{proved.bits}"
         logger.info("%s gives rollserve's own %s weights", settings.quantized_by, report.quantize)
@@ -152,18 +164,22 @@ def _shortcomings(
             "than in transformers. For the same, set option.max_model_len to the config's "
             "original_max_position_embeddings."
         )
-    if settings.rolling_batch == "vllm":
-        yield "option.rolling_batch=vllm is served as auto."
+    if settings.rolling_batch == "vllm" and not find_spec("vllm"):
+        yield "option.rolling_batch=vllm is served as auto, since vLLM is not installed."
+    if settings.engine.lower() == "deepspeed" and not find_spec("deepspeed"):
+        yield "engine=DeepSpeed is served as MPI, since DeepSpeed is not installed."
     if (settings.task or "").startswith(("summarization", "translation")):
         yield (
             f"option.task={settings.task} is served as plain generation: replies have "
             "generated_text, and a prefix that the task needs is for the prompt to give."
         )
+    if (settings.tensor_parallel_degree or 1) > proved.degree:
+        yield "option.tensor_parallel_degree has no effect on the transformers backend."
     if settings.bits and not proved.bits:
-        yield f"{settings.quantized_by} has no effect: it needs the native backend's CPU kernels."
-    if not settings.bits and settings.quantize != "none":
+        yield f"{settings.quantized_by} has no effect: it needs the native backend's own kernels."
+    if not settings.bits and settings.quantize != "none" and attempt.backend != "vllm":
         yield f"option.quantize={settings.quantize} has no effect. Use int8 or int4."
-    if settings.speculative_length and not proved.runner.shares_blocks:
+    if settings.speculative_length and attempt.backend != "native":
         yield "option.speculative_length has no effect: it needs the native backend."
     if attempt.batching == "uncached":
         yield "The model is served with no cache, so each token costs as much as all before it."

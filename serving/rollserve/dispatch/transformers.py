@@ -67,7 +67,7 @@ class TransformersBackend:
             )
             max_model_len = task.allocate(runner, model.max_model_len)
             probes = make_probes(task.probe_tokens, max_model_len)
-            expected = [_uncached(model.forward, probe) for probe in probes]
+            expected = [uncached(model.forward, probe) for probe in probes]
             alone = [run_probes(runner, [probe])[0] for probe in probes]
             detail = f"{type(model.forward.model).__name__} token by token against uncached passes"
             proof.require(max(map(relative_error, alone, expected)), limit, detail)
@@ -75,6 +75,9 @@ class TransformersBackend:
             runner.reads_in_chunks &= _agrees_in_chunks(runner, probes[0], expected[0], limit)
             proof.batching(runner, probes, alone, limit)
         return Proved(runner, vocab_size, max_model_len, model.forward.encoder_decoder)
+
+    def close(self) -> None:
+        self._model = None
 
     def _pack(self, proof: Proof, model: _Model) -> None:
         kernels = proof.attempt.kernels
@@ -87,7 +90,7 @@ class TransformersBackend:
             model.num_packed = pack_linears(
                 model.forward.model, self._task.hardware.ops(kernels, among_torch_ops=True)
             )
-        error = relative_error(_uncached(model.forward, model.probe), model.reference)
+        error = relative_error(uncached(model.forward, model.probe), model.reference)
         proof.require(
             error,
             tolerance(model.dtype),
@@ -142,23 +145,28 @@ class TransformersBackend:
         return dtype
 
     def _prepare(self, loaded: Loaded, dtype: torch.dtype) -> _Model:
-        task, config = self._task, loaded.model.config.get_text_config(decoder=True)
+        task = self._task
         if loaded.unused:
             task.report.warn(
                 f"{type(loaded.model).__name__} makes no use of {some(loaded.unused)}."
             )
         forward = Forward(loaded.model)
-        keys = _LENGTH_KEYS + (() if forward.encoder_decoder else _CAUSAL_LENGTH_KEYS)
-        lengths = (getattr(config, key, None) for key in keys)
-        limit = next((n for n in lengths if isinstance(n, int) and n > 0), None)
-        max_model_len = task.context_length(limit or _UNDECLARED_LENGTH, limit)
+        max_model_len = context_length(task, forward)
         probe = make_probes(task.probe_tokens, max_model_len)[0]
-        if np.isnan(reference := _uncached(forward, probe)).any():
+        if np.isnan(reference := uncached(forward, probe)).any():
             raise UnsupportedModelError(f"its logits are NaN in {dtype}. Check its weights")
         return _Model(forward, dtype, max_model_len, probe, reference)
 
 
-def _uncached(forward: Forward, probe: Probe) -> Logits:
+def context_length(task: Task, forward: Forward) -> int:
+    config = forward.model.config.get_text_config(decoder=True)
+    keys = _LENGTH_KEYS + (() if forward.encoder_decoder else _CAUSAL_LENGTH_KEYS)
+    lengths = (getattr(config, key, None) for key in keys)
+    limit = next((n for n in lengths if isinstance(n, int) and n > 0), None)
+    return task.context_length(limit or _UNDECLARED_LENGTH, limit)
+
+
+def uncached(forward: Forward, probe: Probe) -> Logits:
     source, target = forward.split(probe.prompt + probe.reply, len(probe.prompt))
     return forward.uncached(source, target, probe.num_rows).float().cpu().numpy()
 

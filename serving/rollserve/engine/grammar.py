@@ -1,16 +1,21 @@
 """Holds a reply to a grammar, by llguidance. Grammars are compiled off the engine's thread."""
 
+from __future__ import annotations
+
 import re
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from rollserve.engine.types import ModelCard
 from rollserve.errors import RequestError
+
+if TYPE_CHECKING:  # it is imported with the first grammar, so that the engine runs without it
+    from llguidance import LLMatcher, LLTokenizer
 
 
 class Constraint:
@@ -51,6 +56,8 @@ class Compiler:
         return self._pool.submit(self._compile, source)
 
     def _compile(self, source: str) -> LLMatcher:
+        from llguidance import LLMatcher
+
         plain = source.replace("\\", "")
         if any(name in plain for name in self._model.tokenizer.pretrained.get_added_vocab()):
             # Text that the grammar forces is tokenized as usual, which models know best. But for
@@ -64,6 +71,8 @@ class Compiler:
 
     def _vocabulary(self) -> LLTokenizer:
         """Made on first use, since it takes tens of megabytes that most servers never need."""
+        from llguidance import LLTokenizer
+
         model, pretrained = self._model, self._model.tokenizer.pretrained
         with self._loading:
             if self._tokenizer is None:

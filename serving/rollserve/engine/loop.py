@@ -2,20 +2,29 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from itertools import accumulate, pairwise
 from queue import SimpleQueue
-from typing import NamedTuple
-
-from llguidance import LLMatcher
+from typing import Any, NamedTuple
 
 from rollserve.engine.drafting import Drafter
 from rollserve.engine.grammar import Compiler, Constraint
-from rollserve.engine.runner import Chunk, Logits, Runner, StepPlan
+from rollserve.engine.runner import (
+    PENDING,
+    Chunk,
+    Draw,
+    Drawn,
+    Logits,
+    Overlapping,
+    Runner,
+    Running,
+    StepPlan,
+)
 from rollserve.engine.sampling import Sampler, score
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.stopping import Transcript
-from rollserve.engine.types import ErrorEvent, Event, ModelCard, Request
+from rollserve.engine.types import ErrorEvent, Event, ModelCard, Request, TokenEvent
 from rollserve.errors import RequestError, describe
 
 logger = logging.getLogger(__name__)
@@ -38,10 +47,12 @@ class RollingEngine:
     ) -> None:
         self._draft_length = draft_length
         self._runner = runner
+        self._overlapping = runner if isinstance(runner, Overlapping) else None
+        self._in_flight: tuple[StepPlan, Running] | None = None
         self._scheduler = scheduler
         self._tokenizer = model.tokenizer
         self._compiler = Compiler(model)
-        self._compiling: dict[str, Future[LLMatcher]] = {}
+        self._compiling: dict[str, Future[Any]] = {}
         self._live: dict[str, _Live] = {}
         # A request to add, one whose grammar is ready, the id of one to cancel, or None to close.
         self._inbox: SimpleQueue[Request | _Compiled | str | None] = SimpleQueue()
@@ -82,7 +93,7 @@ class RollingEngine:
         compiled = self._compiling[request.id] = self._compiler.submit(request.grammar.source)
         return compiled.add_done_callback(lambda _: self._inbox.put(_Compiled(request)))
 
-    def _admit(self, request: Request, compiled: Future[LLMatcher] | None) -> None:
+    def _admit(self, request: Request, compiled: Future[Any] | None) -> None:
         try:
             after = request.grammar.after if request.grammar else None
             sampler = Sampler(request, Constraint(compiled.result(), after) if compiled else None)
@@ -97,22 +108,82 @@ class RollingEngine:
             self._scheduler.add(request.id, request.prompt, adapter, scoring)
 
     def _step(self) -> list[Event]:
+        if self._overlapping:
+            return self._overlapped_step(self._overlapping)
         plan = self._scheduler.schedule()
         try:
             logits = self._runner.run(plan)
         except Exception as error:
-            self._scheduler.rewind()
-            return [self._fail(chunk.sequence_id, error) for chunk in self._at_fault(plan)]
+            return self._recover(plan, error)
+        ends = accumulate(chunk.num_logits for chunk in plan)
+        return self._take(plan, [logits[a:b] for a, b in pairwise([0, *ends])])
+
+    def _overlapped_step(self, runner: Overlapping) -> list[Event]:
+        """Starts a step, and only then reads the last one's tokens and turns them into text."""
+        plan, failure = self._scheduler.schedule(), None
+        draws = [self._draw(chunk) for chunk in plan]
+        try:
+            running = runner.start(plan, draws) if plan else None
+        except Exception as error:
+            running, failure = None, error
+        events = self._land()
+        if failure:
+            return events + self._recover([c for c in plan if c.sequence_id in self._live], failure)
+        if running:
+            self._in_flight = plan, running
+            for chunk, draw in zip(plan, draws, strict=True):
+                if draw and chunk.sequence_id in self._live:
+                    self._expect_token(chunk.sequence_id)
+            # A token that is chosen here on the host has to be known before the next step.
+            if any(chunk.num_logits and not draw for chunk, draw in zip(plan, draws, strict=True)):
+                events += self._land()
+        return events
+
+    def _draw(self, chunk: Chunk) -> Draw | None:
+        _, sampler, _, drafter = self._live[chunk.sequence_id]
+        return sampler.draw() if chunk.samples and not (chunk.num_scored or drafter) else None
+
+    def _expect_token(self, request_id: str) -> None:
+        request, sampler, _, _ = self._live[request_id]
+        sampler.num_generated += 1
+        if sampler.num_generated < request.max_new_tokens:
+            self._scheduler.append(request_id, PENDING)
+        else:
+            self._scheduler.remove(request_id)
+
+    def _land(self) -> list[Event]:
+        """If waiting raises, the device has failed. So does this thread, and with it the worker."""
+        flight, self._in_flight = self._in_flight, None
+        return self._take(flight[0], flight[1].result()) if flight else []
+
+    def _take(self, plan: StepPlan, results: Sequence[Drawn | Logits]) -> list[Event]:
         events: list[Event] = []
-        for chunk in plan:
-            rows, logits = logits[: chunk.num_logits], logits[chunk.num_logits :]
+        for chunk, result in zip(plan, results, strict=True):
+            if chunk.sequence_id not in self._live:  # it ended while this step was running
+                continue
             try:
+                if isinstance(result, Drawn):
+                    events += self._accept(chunk.sequence_id, result)
+                    continue
                 if chunk.num_scored:
-                    self._score(chunk, rows)
-                events += self._sample(chunk, rows[chunk.num_scored :])
+                    self._score(chunk, result)
+                events += self._sample(chunk, result[chunk.num_scored :])
             except Exception as error:
                 events.append(self._fail(chunk.sequence_id, error))
         return events
+
+    def _accept(self, request_id: str, drawn: Drawn) -> list[TokenEvent]:
+        _, sampler, transcript, _ = self._live[request_id]
+        events = transcript.push(*sampler.accept(drawn))
+        if events and events[-1].finish_reason:
+            self._drop(request_id)
+        else:
+            self._scheduler.settle(request_id, drawn.token_id)
+        return events
+
+    def _recover(self, plan: StepPlan, error: Exception) -> list[Event]:
+        self._scheduler.rewind()
+        return [self._fail(chunk.sequence_id, error) for chunk in self._at_fault(plan)]
 
     def _at_fault(self, plan: StepPlan) -> StepPlan:
         """The sequence that fails by itself too, so that its mates can go on; or else them all."""

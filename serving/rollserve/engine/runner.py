@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+
+PENDING = -1  # in the place of a token that the step before is still drawing
 
 
 @dataclass(frozen=True)
@@ -51,3 +53,30 @@ class Runner(Protocol):
 
     def run(self, plan: StepPlan) -> Logits:
         """Logits as [rows, vocabulary]: `num_logits` rows for each chunk."""
+
+
+class Draw(NamedTuple):
+    """All that choosing a token takes, for a request that does not look at its earlier ones."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    uniform: float
+
+
+class Drawn(NamedTuple):
+    token_id: int
+    logprob: float
+
+
+class Running(Protocol):
+    def result(self) -> Sequence[Drawn | Logits]:
+        """Waits. For each chunk, its token if it had a Draw, and otherwise its rows of logits."""
+
+
+@runtime_checkable
+class Overlapping(Protocol):
+    """A runner that samples on its device. So the next step can start while one is running."""
+
+    def start(self, plan: StepPlan, draws: Sequence[Draw | None]) -> Running: ...

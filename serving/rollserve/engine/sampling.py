@@ -1,13 +1,14 @@
 """From one row of logits to one token. Rows never meet, so batch mates cannot matter."""
 
 import hashlib
+import math
 from collections import Counter, defaultdict, deque
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollserve.engine.grammar import Constraint
-from rollserve.engine.runner import Logits
+from rollserve.engine.runner import Draw, Drawn, Logits
 from rollserve.engine.types import Request, SamplingParams, Score
 from rollserve.errors import GenerationError
 
@@ -53,6 +54,23 @@ class Sampler:
             if follower:
                 follower.push(token)
         return token, score(logits, token, request.top_logprobs) if request.logprobs else None
+
+    def draw(self) -> Draw | None:
+        """For a runner to choose the next token by. None if that takes `sample`."""
+        request, params = self._request, self._request.sampling
+        needs_logits = request.top_logprobs or self.num_generated < request.min_new_tokens
+        if needs_logits or self._always_adjusts or params.typical_p < 1:
+            return None
+        uniform = _uniform(params.seed, self.num_generated)
+        return Draw(
+            params.temperature, min(params.top_k, 2**31), params.top_p, params.min_p, uniform
+        )
+
+    def accept(self, drawn: Drawn) -> tuple[int, Score | None]:
+        """It was counted in `num_generated` when its step began."""
+        if not math.isfinite(drawn.logprob):
+            raise _broken("NaN or infinity")
+        return drawn.token_id, Score(drawn.logprob) if self._request.logprobs else None
 
     def _penalised(self, logits: Logits) -> Scores:
         params, scores = self._request.sampling, logits.astype(np.float64)
@@ -119,11 +137,15 @@ def score(logits: Logits, token_id: int, num_top: int) -> Score:
 def _likeliest(logits: Logits) -> int:
     token_id = int(logits.argmax())  # the first NaN, if there is one
     if not np.isfinite(logits[token_id]):
-        raise GenerationError(
-            f"the model produced {logits[token_id]} among its logits. "
-            "Check its weights, or try a wider option.dtype."
-        )
+        raise _broken(logits[token_id])
     return token_id
+
+
+def _broken(value: object) -> GenerationError:
+    return GenerationError(
+        f"the model produced {value} among its logits. "
+        "Check its weights, or try a wider option.dtype."
+    )
 
 
 def weights(scores: Scores, params: SamplingParams) -> Scores:

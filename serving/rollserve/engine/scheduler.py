@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from rollserve.engine.block_pool import BlockPool, block_hash
-from rollserve.engine.runner import Chunk
+from rollserve.engine.runner import PENDING, Chunk
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,11 @@ class Scheduler:
         sequence.num_computed += was_drafted
         sequence.scoring = False
 
+    def settle(self, sequence_id: str, token_id: int) -> None:
+        """Put a token in the place of PENDING. Its sequence may have been preempted."""
+        if sequence := self._running.get(sequence_id) or self._waiting.get(sequence_id):
+            sequence.token_ids[-1] = token_id
+
     def propose(self, sequence_id: str, draft: Sequence[int]) -> None:
         """Tokens to try in the next step, if there is room to spare."""
         self._running[sequence_id].draft = draft
@@ -105,7 +110,8 @@ class Scheduler:
 
     def replay(self, chunk: Chunk) -> Iterator[Chunk]:
         """After `rewind`: a sequence from its start to this chunk's end, alone in the cache."""
-        token_ids = [*self._waiting[chunk.sequence_id].token_ids[: chunk.start], *chunk.token_ids]
+        drafted = chunk.token_ids[len(chunk.token_ids) - chunk.num_drafted :]
+        token_ids = [*self._waiting[chunk.sequence_id].token_ids, *drafted][: chunk.end]
         table, budget = range(self._blocks_for(chunk.end)), self.config.token_budget
         for start in range(0, chunk.end, budget):
             piece, last = token_ids[start : start + budget], start + budget >= chunk.end
@@ -180,7 +186,8 @@ class Scheduler:
     def _hash_blocks(self, sequence: _Sequence, num_tokens: int) -> int:
         """Hash the full blocks among the first tokens, and say how many can be shared."""
         size, hashes = self.config.block_size, sequence.block_hashes
-        num_full = num_tokens // size if self.config.prefix_caching else 0
+        num_known = min(num_tokens, len(sequence.token_ids) - (sequence.token_ids[-1] == PENDING))
+        num_full = num_known // size if self.config.prefix_caching else 0
         for index in range(len(hashes), num_full):
             token_ids = sequence.token_ids[index * size : (index + 1) * size]
             # An adapter changes every key, so its digest begins the chain.

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 from uuid import uuid4
 
 from rollserve.engine.tokenizer import Tokenizer
@@ -110,6 +110,7 @@ class ErrorEvent:
 Event = TokenEvent | ErrorEvent
 
 
+@runtime_checkable
 class Engine(Protocol):
     def add(self, request: Request) -> None: ...
 

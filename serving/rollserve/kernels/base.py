@@ -1,7 +1,7 @@
 """The op set. Activations are [tokens, width]: the tokens of a step, packed without padding."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -16,6 +16,12 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 # Activations in an op set's own form, which only its ops can read. They may not be computed yet.
 Rows: TypeAlias = Any
+
+
+def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """From pinned memory, since any other copy to a GPU first waits for all its work."""
+    on_host = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
+    return on_host.to(device, non_blocking=True)
 
 
 class Span(NamedTuple):
@@ -35,6 +41,7 @@ class Batch:
     slot_mapping: Tensor  # [tokens]: block * BLOCK_SIZE + offset
     cu_seqlens_q: Tensor  # [sequences + 1]: the first row of each span, then the total
     block_tables: Tensor  # [sequences, most blocks], padded with zeros
+    derived: dict[Any, Any] = field(default_factory=dict)  # by an op set, once for all the layers
 
     @classmethod
     def of(cls, spans: Sequence[Span], device: torch.device) -> "Batch":
@@ -48,7 +55,8 @@ class Batch:
         width = max(len(span.block_table) for span in spans)
         tables = [[*table, *[0] * (width - len(table))] for _, _, table in spans]
         columns = (positions, slots, offsets, tables)
-        return cls(spans, *(torch.tensor(c, dtype=torch.int32, device=device) for c in columns))
+        tensors: list[Any] = [upload(column, torch.int32, device) for column in columns]
+        return cls(spans, *tensors)
 
 
 class Affine(NamedTuple):

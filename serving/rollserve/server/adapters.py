@@ -15,6 +15,7 @@ from rollserve.config.adapters import Adapter
 from rollserve.server.errors import RefusalError
 from rollserve.server.invocation import first_reply, read_fields
 from rollserve.server.models import Models
+from rollserve.server.replica import Replica
 from rollserve.server.supervisor import Supervisor
 
 _ALIAS = "X-Amzn-SageMaker-Adapter-Alias"
@@ -54,11 +55,21 @@ def adapter_routes(models: Models) -> APIRouter:
             elif (adapter := _valid(fields)).name in supervisor.adapters:
                 message = f"Adapter {adapter.name} is already registered. Update it, or delete it."
                 raise RefusalError(409, "BadRequestException", message)
-            await _call(supervisor, f"{verb}_adapter", adapter)
+            # If the first can, the rest should. One that cannot is replaced, to get the new list.
+            first, *others = [
+                r for r in supervisor.replicas if r.state != "failed"
+            ] or supervisor.replicas
+            await _call(supervisor, first, f"{verb}_adapter", adapter)
             if verb == "unregister":
                 supervisor.adapters.pop(adapter.name, None)
             else:
                 supervisor.adapters[adapter.name] = adapter
+            for replica in others:
+                try:
+                    await _call(supervisor, replica, f"{verb}_adapter", adapter)
+                except RefusalError as refusal:
+                    if replica.worker:
+                        await replica.worker.stop(f"The worker was replaced ({refusal})")
         shown = request.headers.get(_ALIAS) or adapter.name
         return {"status": f"Adapter {shown} {verb.removesuffix('e')}ed"}
 
@@ -102,9 +113,9 @@ def _valid(fields: dict[str, Any]) -> Adapter:
     return adapter._replace(src=os.path.abspath(adapter.src))  # noqa: PTH100
 
 
-async def _call(supervisor: Supervisor, function: str, adapter: Adapter) -> None:
+async def _call(supervisor: Supervisor, replica: Replica, function: str, adapter: Adapter) -> None:
     call = wire.Call(str(uuid4()), adapter.properties(), [], function)
-    async with aclosing(supervisor.call(call)) as messages:
+    async with aclosing(supervisor.call(call, replica)) as messages:
         reply = await first_reply(messages)
     if reply.code >= 300:
         try:

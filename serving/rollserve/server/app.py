@@ -50,8 +50,10 @@ def create_app(models: Models) -> FastAPI:
     async def info(model_name: str | None = None) -> Response:
         """How the model is served, and each way that was tried, with the result of its proof."""
         supervisor = models.find(model_name)
-        about = {"version": app.version, "state": supervisor.state}
+        about: dict[str, Any] = {"version": app.version, "state": supervisor.state}
         report = supervisor.report
+        if len(supervisor.replicas) > 1:
+            about["replicas"] = [replica.state for replica in supervisor.replicas]
         if report is None:
             return JSONResponse(about)
         return JSONResponse(

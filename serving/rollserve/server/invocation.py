@@ -17,7 +17,8 @@ from rollserve import framing, wire
 from rollserve.dialects import Dialect, dialect_of
 from rollserve.messages.input import ROUTE
 from rollserve.server.errors import RefusalError
-from rollserve.server.supervisor import Supervisor, UnavailableError
+from rollserve.server.replica import UnavailableError
+from rollserve.server.supervisor import Supervisor
 from rollserve.server.worker_process import BrokenReplyError, Messages
 
 _CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"

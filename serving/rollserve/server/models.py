@@ -148,7 +148,8 @@ class Models:
 
 def _cache_bytes(supervisor: Supervisor) -> int:
     report = supervisor.report
-    return report.memory.kv_cache if report and report.memory and report.device == "cpu" else 0
+    each = report.memory.kv_cache if report and report.memory and report.device == "cpu" else 0
+    return each * len(supervisor.replicas)
 
 
 async def _end(running: asyncio.Task[None]) -> None:

@@ -6,10 +6,11 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from pathlib import Path
 
 from rollserve import wire
+from rollserve.config.placement import python_command
 from rollserve.errors import NoMemoryError, StartupError
 from rollserve.report import Report
 
@@ -18,11 +19,6 @@ Messages = AsyncGenerator[wire.Head | wire.Part, None]
 MAX_BACKLOG_BYTES = 64 << 20  # of a stream, that its client has yet to read
 _MESSAGE_OVERHEAD_BYTES = 256
 
-# Not `-m`, under which a `random.py` in the user's directory would shadow Python's.
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "from rollserve.worker.main import main; main()"
-)
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME")
 
 
@@ -85,15 +81,19 @@ class WorkerProcess:
         self._exit.add_done_callback(lambda _: self._kill_group())
 
     @classmethod
-    async def spawn(cls, python: Path, on_report: Callable[[Report], None]) -> "WorkerProcess":
+    async def spawn(
+        cls, python: Path, share: Mapping[str, str], on_report: Callable[[Report], None]
+    ) -> "WorkerProcess":
         # The worker moves into the model folder, from where relative paths would lead elsewhere.
         caches = {v: Path(os.environ[v]).expanduser() for v in _CACHE_VARIABLES if os.getenv(v)}
-        environ = os.environ | {name: str(path.absolute()) for name, path in caches.items()}
+        environ = (
+            os.environ | dict(share) | {name: str(path.absolute()) for name, path in caches.items()}
+        )
         environ["PATH"] = os.pathsep.join([str(python.parent), os.getenv("PATH", os.defpath)])
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(python, "-u", "-c", _BOOTSTRAP, str(theirs.fileno())),
+                *python_command(python, "rollserve.worker.main", str(theirs.fileno())),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=sys.stderr,  # the log; standard output is for a command's own results
                 env=environ,

@@ -3,8 +3,8 @@
 import asyncio
 import inspect
 import logging
-import secrets
 import sys
+import zlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -158,7 +158,8 @@ class DjlHandler:
     def _slot(self, ticket: Ticket) -> Input:
         if ticket.is_new:
             slot = self._request(ticket)
-            slot.content.add("seed", bytearray(b"%d" % secrets.randbits(31)))
+            # From its id, so that every rank has the same.
+            slot.content.add("seed", bytearray(b"%d" % zlib.crc32(ticket.call.id.encode())))
         else:
             slot, is_old = self._input({}), self._settings.profile == "0.23"
             slot.content.add("data", bytearray(b'{"inputs": [""]}' if is_old else b""))

@@ -15,10 +15,14 @@ class Step(NamedTuple):
 
 
 class Handler(Protocol):
-    mode: Mode
-    batch_size: int
     batch_delay: float  # seconds
     knows_requests_by_id: bool  # and not by position, so that one may vanish between steps
+
+    @property
+    def mode(self) -> Mode: ...
+
+    @property
+    def batch_size(self) -> int: ...
 
     def answer(self, tickets: list[Ticket]) -> list[Output]:
         """An Output for each. It may have written the beginning of a reply itself."""

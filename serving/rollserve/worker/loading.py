@@ -33,6 +33,12 @@ def enter(model_dir: Path) -> None:
     sys.path.insert(0, str(model_dir))
 
 
+def has_own_code(model_dir: Path, settings: Settings) -> bool:
+    if settings.entry_point:
+        return settings.entry_point not in (BUILT_IN, *_LMI_BUILT_INS)
+    return (model_dir / "model.py").is_file()
+
+
 def find_module(model_dir: Path, settings: Settings) -> ModuleType:
     """The one with DJL's `handle`."""
     own = model_dir / "model.py"
@@ -73,9 +79,3 @@ def import_entry_point(model_dir: Path, entry_point: str) -> ModuleType:
     sys.modules.setdefault(path.stem, module)  # pickle and dataclasses look a module up by name
     spec.loader.exec_module(module)
     return module
-
-
-def has_gpu() -> bool:
-    """Asked of the driver, to spare handlers that do not use torch the seconds of importing it."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))

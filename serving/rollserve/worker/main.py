@@ -6,18 +6,22 @@ import socket
 import sys
 import threading
 from pathlib import Path
+from queue import SimpleQueue
 from typing import NoReturn
 
 from rollserve import wire
+from rollserve.config.placement import Placement
 from rollserve.config.settings import Settings
 from rollserve.config.torchserve import ModelArchive
 from rollserve.errors import StartupError, describe, is_out_of_memory
 from rollserve.logs import configure_logging
 from rollserve.report import journal
+from rollserve.resources import visible_gpus
 from rollserve.worker import loading
 from rollserve.worker.concurrent import drive_concurrently
 from rollserve.worker.djl import DjlHandler
 from rollserve.worker.handler import Handler
+from rollserve.worker.lockstep import InLockstep, Ranks, keep_step
 from rollserve.worker.steps import drive_steps
 from rollserve.worker.tickets import Inbox
 from rollserve.worker.torchserve.handler import TorchServeHandler
@@ -63,35 +67,50 @@ def main() -> None:
     load = channel.receive()
     assert isinstance(load, wire.Load)
     journal.connect(load.reports, lambda report: channel.send(wire.Progress(report)))
-    inbox = Inbox(channel.send)
+    inbox, orders = Inbox(channel.send), SimpleQueue[wire.Lockstep]()
     threading.Thread(
-        target=_listen, args=(channel, inbox), name="rollserve-front", daemon=True
+        target=_listen, args=(channel, inbox, orders), name="rollserve-front", daemon=True
     ).start()
     try:
-        handler = _load(Path(load.model_dir), load.properties)
+        place, settings = Placement.from_launcher(os.environ), Settings.parse(load.properties)
+        ranks = None if place else _start_ranks(load, settings)
+        handler = _load(load, settings)
         lost = [a["name"] for a in load.adapters if not _register(handler, a, load.is_restart)]
+        if ranks and not journal.task:  # or else our engine has taken them over
+            handler = InLockstep(handler, ranks)
     except BaseException as error:
         if not isinstance(error, StartupError):
             logger.exception("The handler failed to load")
         channel.send(wire.LoadFailed(describe(error), is_out_of_memory(error)))
         _exit(1)
     channel.send(wire.Ready(lost))
+    if place and place.rank:
+        keep_step(handler, orders.get, inbox)
     if isinstance(handler, DjlHandler) and handler.mode == "async":
         drive_concurrently(handler, inbox)
     drive_steps(handler, inbox)
     Turns(handler, inbox).serve()
 
 
-def _load(model_dir: Path, properties: dict[str, str]) -> Handler:
-    loading.enter(model_dir)
-    settings = Settings.parse(properties)
+def _start_ranks(load: wire.Load, settings: Settings) -> Ranks | None:
+    degree = settings.tensor_parallel_degree or len(visible_gpus())
+    is_own = loading.has_own_code(Path(load.model_dir), settings)
+    return Ranks(degree, load) if settings.is_mpi and is_own and degree > 1 else None
+
+
+def _load(load: wire.Load, settings: Settings) -> Handler:
+    loading.enter(model_dir := Path(load.model_dir))
     if not settings.entry_point and (archive := ModelArchive.find(model_dir)):
         return TorchServeHandler(model_dir, archive, settings)
-    placement = {"model_dir": str(model_dir), "device_id": "0" if loading.has_gpu() else "-1"}
-    if "tensor_parallel_degree" in properties:
-        placement["tensor_parallel_degree"] = "1"
+    gpus, place = visible_gpus(), Placement.from_launcher(os.environ)
+    device_id = (place.local_rank if place else 0) if gpus else -1
+    placement = {"model_dir": str(model_dir), "device_id": str(device_id)}
+    if degree := place.degree if place else settings.tensor_parallel_degree:
+        placement["tensor_parallel_degree"] = str(degree)
+    elif "tensor_parallel_degree" in load.properties and loading.has_own_code(model_dir, settings):
+        placement["tensor_parallel_degree"] = str(len(gpus) or 1)  # which is what `max` means
     handler = DjlHandler(loading.find_module(model_dir, settings), settings, placement)
-    handler.warm_up(properties)
+    handler.warm_up(load.properties)
     return handler
 
 
@@ -112,11 +131,13 @@ def _register(handler: Handler, adapter: dict[str, str], is_restart: bool) -> bo
     return False
 
 
-def _listen(channel: Channel, inbox: Inbox) -> None:
+def _listen(channel: Channel, inbox: Inbox, orders: SimpleQueue[wire.Lockstep]) -> None:
     while True:
         match channel.receive():
             case wire.Call() as call:
                 inbox.add(call)
+            case wire.Lockstep() as order:
+                orders.put(order)
             case wire.Cancel(call_id):
                 inbox.cancel(call_id)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rollserve.backends.native.lora import Mixture
 from rollserve.backends.native.positions import Rope
+from rollserve.backends.native.shard import WHOLE, Shard
 from rollserve.backends.native.spec import DecoderSpec, Role
 from rollserve.backends.native.weights import Weights
 from rollserve.kernels.base import AttentionSpec, Batch, Linear, Norm, NormSpec, Ops, Rotary, Rows
@@ -17,20 +18,28 @@ def _unchanged(x: Rows, residual: None = None) -> Rows:
     return x
 
 
-def attention_spec(spec: DecoderSpec, index: int, rotary: Rotary | None, ops: Ops) -> AttentionSpec:
-    layer, alibi = spec.layers[index], spec.alibi
+def attention_spec(
+    spec: DecoderSpec, index: int, rotary: Rotary | None, ops: Ops, shard: Shard = WHOLE
+) -> AttentionSpec:
+    layer, alibi, heads = spec.layers[index], spec.alibi, list(shard.heads(spec))
     return AttentionSpec(
-        spec.num_heads,
-        spec.num_kv_heads,
+        len(heads),
+        shard.local(spec).num_kv_heads,
         spec.head_dim,
         layer.scale,
         rotary,
-        alibi_slopes=alibi.slopes(spec.num_heads).to(ops.device) if alibi else None,
+        alibi_slopes=alibi.slopes(spec.num_heads)[heads].to(ops.device) if alibi else None,
         alibi_in_bf16=bool(alibi and alibi.in_bf16),
         window=layer.window,
         softcap=spec.attention_softcap,
         clip=spec.clip_qkv,
     )
+
+
+def _add_up(x: Rows, shard: Shard, ops: Ops) -> Rows:
+    if len(tensor := ops.tensor(x)):
+        shard.add_up(tensor)
+    return ops.rows(tensor)
 
 
 @dataclass
@@ -45,6 +54,15 @@ class _Parts:
 
     def linear(self, role: Role, layer: int = 0) -> Linear:
         return self.ops.linear(self.weights.read(role, layer), bits=self.weights.bits(role))
+
+    def summed(self, role: Role, layer: int) -> Callable[[Rows, Rows | None, Rows | None], Rows]:
+        """A linear op whose inputs are shared out among the ranks."""
+        linear, shard = self.linear(role, layer), self.weights.shard
+
+        def across_ranks(x: Rows, residual: Rows | None, shift: Rows | None) -> Rows:
+            return _add_up(linear(x, residual if shard.leads else None, shift), shard, self.ops)
+
+        return linear if shard.degree == 1 else across_ranks
 
     def projection(self, role: Role) -> Callable[[Rows], Rows]:
         return self.linear(role) if self.weights.has(role) else _unchanged
@@ -79,17 +97,17 @@ class Layer:
         self.qkv = ops.linear(weights.read_qkv(index), bits=weights.bits("qkv"))
         self.attention = ops.attention(
             replace(
-                attention_spec(spec, index, parts.rotary(index), ops),
+                attention_spec(spec, index, parts.rotary(index), ops, weights.shard),
                 query_norm=parts.norm_spec("q_norm", index),
                 key_norm=parts.norm_spec("k_norm", index),
             )
         )
-        self.out = parts.linear("out", index)
+        self.out = parts.summed("out", index)
         self.out_norm = parts.norm("out_norm", index)
         self.mlp_norm = parts.norm("mlp_norm", index)
         up, gate = weights.read_up(index)
         self.up = ops.linear(up, spec.activation, gate, weights.bits("up"))
-        self.down = parts.linear("down", index)
+        self.down = parts.summed("down", index)
         self.down_norm = parts.norm("down_norm", index)
 
     def __call__(
@@ -126,12 +144,11 @@ class Layer:
         return self.down(x, residual, mixture.shift(self.index, "down", x))
 
 
-class Decoder:
-    def __init__(self, spec: DecoderSpec, weights: Weights, ops: Ops, max_model_len: int) -> None:
-        parts = _Parts(spec, weights, ops, max_model_len)
-        self.spec = spec
-        self.ops = ops
-        # The largest matrices come first, while there is room for them twice over.
+class Vocabulary:
+    """The two ends of the decoder: from tokens to rows, and from rows to logits."""
+
+    def __init__(self, parts: _Parts) -> None:
+        self.spec, self.ops, weights = parts.spec, parts.ops, parts.weights
         self.embedding = parts.linear("embed")
         self.head = self.embedding if weights.head_is_embedding else parts.linear("head")
         self.project_in = parts.projection("project_in")
@@ -139,25 +156,10 @@ class Decoder:
             parts.linear("position_embed") if weights.has("position_embed") else None
         )
         self.embed_norm = parts.norm("embed_norm")
-        self.layers = [Layer(parts, i) for i in progress(range(len(spec.layers)), "Loading layers")]
         self.final_norm = parts.norm("final_norm")
         self.project_out = parts.projection("project_out")
 
-    def __call__(self, token_ids: Tensor, batch: Batch, mixture: Mixture, rows: Tensor) -> Tensor:
-        """Run the tokens, caching their keys and values, and return the logits of some `rows`."""
-        spec, hidden = self.spec, self.embed_norm(self._embed(token_ids, batch.positions))
-        for layer in self.layers[:-1]:
-            hidden = layer(hidden, batch, mixture)
-        hidden = self.final_norm(self.layers[-1](hidden, batch, mixture, rows))
-        logits = self.ops.tensor(self.head(self.project_out(hidden)))
-        if spec.logit_scale:
-            logits *= spec.logit_scale
-        if spec.logit_softcap:
-            for row in logits:  # singly, since torch may round the end of a buffer differently
-                row.div_(spec.logit_softcap).tanh_().mul_(spec.logit_softcap)
-        return logits
-
-    def _embed(self, token_ids: Tensor, positions: Tensor) -> Rows:
+    def embed(self, token_ids: Tensor, positions: Tensor) -> Rows:
         spec, ops = self.spec, self.ops
         hidden = self.project_in(self.embedding.embed(token_ids))
         if spec.embed_scale:
@@ -165,4 +167,41 @@ class Decoder:
         if self.position_embedding:
             places = self.position_embedding.embed(positions + spec.position_offset)
             hidden = ops.rows(ops.tensor(hidden) + ops.tensor(places))
-        return hidden
+        return self.embed_norm(hidden)
+
+    def logits(self, hidden: Rows) -> Tensor:
+        spec = self.spec
+        logits = self.ops.tensor(self.head(self.project_out(self.final_norm(hidden))))
+        if spec.logit_scale:
+            logits *= spec.logit_scale
+        if spec.logit_softcap:
+            for row in logits:  # singly, since torch may round the end of a buffer differently
+                row.div_(spec.logit_softcap).tanh_().mul_(spec.logit_softcap)
+        return logits
+
+
+class Decoder:
+    def __init__(self, spec: DecoderSpec, weights: Weights, ops: Ops, max_model_len: int) -> None:
+        parts = _Parts(spec, weights, ops, max_model_len)
+        self.spec = spec
+        self.ops = ops
+        self.shard = weights.shard
+        # The largest matrices come first, while there is room for them twice over.
+        self.vocabulary = Vocabulary(parts) if self.shard.leads else None
+        self.layers = [Layer(parts, i) for i in progress(range(len(spec.layers)), "Loading layers")]
+
+    def __call__(self, token_ids: Tensor, batch: Batch, mixture: Mixture, rows: Tensor) -> Tensor:
+        """Run the tokens, caching their keys and values, and return the logits of some `rows`.
+
+        Ranks other than the first return none.
+        """
+        if self.vocabulary:
+            hidden = self.vocabulary.embed(token_ids, batch.positions)
+        else:
+            hidden = self.ops.zeros(len(token_ids), self.spec.hidden_size)
+        if self.shard.degree > 1:
+            hidden = _add_up(hidden, self.shard, self.ops)
+        for layer in self.layers[:-1]:
+            hidden = layer(hidden, batch, mixture)
+        hidden = self.layers[-1](hidden, batch, mixture, rows)
+        return self.vocabulary.logits(hidden) if self.vocabulary else self.ops.tensor(hidden)[:0]

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from rollserve.backends.native.shard import Shard
 from rollserve.backends.native.spec import DecoderSpec, Role
 from rollserve.backends.native.weights import join_qkv, shape_of, split_up
 from rollserve.backends.peft import Update
@@ -35,14 +36,18 @@ class _LowRank(NamedTuple):
 
 
 class Lora:
-    def __init__(self, updates: Mapping[str, Update], spec: DecoderSpec, ops: Ops) -> None:
+    def __init__(
+        self, updates: Mapping[str, Update], spec: DecoderSpec, ops: Ops, shard: Shard
+    ) -> None:
         self.sites: dict[tuple[int, Site], _LowRank] = {}
         digest = hashlib.sha256()
         for place, parts in sorted(_placed(updates, spec).items()):
-            a, b = _fused(spec, place[1], parts)
+            for role, (a, b, scale) in sorted(parts.items()):  # whole, so that all ranks agree
+                digest.update(repr((place, role, a.shape, scale)).encode())
+                digest.update(a.float().numpy().tobytes() + b.float().numpy().tobytes())
+                parts[role] = Update(shard.columns(spec, role, a), shard.rows(spec, role, b), scale)
+            a, b = _fused(shard.local(spec), place[1], parts)
             self.sites[place] = _LowRank(ops.linear(Affine(a)), ops.linear(Affine(b)), len(b))
-            for part in (repr((place, a.shape)).encode(), a.numpy().tobytes(), b.numpy().tobytes()):
-                digest.update(part)
         self.digest = digest.digest()
 
 

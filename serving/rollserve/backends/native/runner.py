@@ -1,5 +1,6 @@
 """Runs the engine's step plans on the decoder."""
 
+from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -7,34 +8,51 @@ from weakref import WeakValueDictionary
 import torch
 
 from rollserve.backends.native.decoder import Decoder
+from rollserve.backends.native.graphs import DecodeGraphs
 from rollserve.backends.native.lora import Lora, Mixture
 from rollserve.backends.peft import read_adapter
 from rollserve.engine.runner import Logits, StepPlan
-from rollserve.kernels.base import BLOCK_SIZE, Batch, Span
+from rollserve.kernels.base import BLOCK_SIZE, Batch, Span, upload
 
 
 class NativeRunner:
     block_size = BLOCK_SIZE
     shares_blocks = True
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, graphed: tuple[int, int] | None = None) -> None:
+        """`graphed` is the largest batch and the longest context for which to capture graphs."""
+        self._graphed = graphed
+        self._graphs: DecodeGraphs | None = None
         self._decoder = decoder
         self.bytes_per_block = sum(layer.attention.bytes_per_block for layer in decoder.layers)
         self.num_blocks = 0
-        self._adapters: WeakValueDictionary[bytes, Lora] = WeakValueDictionary()
+        self.adapters: WeakValueDictionary[bytes, Lora] = WeakValueDictionary()
 
     def load_adapter(self, folder: Path) -> Lora:
         """Safe beside `run`. Plans can name the result for as long as someone holds it."""
-        lora = Lora(read_adapter(folder), self._decoder.spec, self._decoder.ops)
-        return self._adapters.setdefault(lora.digest, lora)
+        decoder = self._decoder
+        lora = Lora(read_adapter(folder), decoder.spec, decoder.ops, decoder.shard)
+        return self.adapters.setdefault(lora.digest, lora)
 
     def allocate(self, num_blocks: int) -> None:
         for layer in self._decoder.layers:
             layer.attention.allocate(num_blocks)
         self.num_blocks = num_blocks
+        self._graphs = DecodeGraphs(self._decoder, *self._graphed) if self._graphed else None
+
+    def run(self, plan: StepPlan) -> Logits:
+        return self.launch(plan).to("cpu", torch.float32, copy=bool(self._graphs)).numpy()
 
     @torch.no_grad()
-    def run(self, plan: StepPlan) -> Logits:
+    def launch(
+        self, plan: StepPlan, fill_in: Callable[[torch.Tensor], object] = id
+    ) -> torch.Tensor:
+        """The logits on their device, which may still be computing them.
+
+        `fill_in` may change the token ids, once those are on the device too.
+        """
+        if self._graphs and self._graphs.suits(plan):
+            return self._graphs.run(plan, fill_in)
         device = self._decoder.ops.device
         token_ids = [token_id for chunk in plan for token_id in chunk.token_ids]
         ends = accumulate(len(chunk.token_ids) for chunk in plan)
@@ -45,19 +63,19 @@ class NativeRunner:
         ]
         owners: list[Lora | None] = []
         for chunk in plan:
-            owners += [self._adapters[chunk.adapter] if chunk.adapter else None] * len(
+            owners += [self.adapters[chunk.adapter] if chunk.adapter else None] * len(
                 chunk.token_ids
             )
+        fill_in(on_device := upload(token_ids, torch.int32, device))
         try:
-            logits = self._decoder(
-                torch.tensor(token_ids, dtype=torch.int32, device=device),
+            return self._decoder(
+                on_device,
                 Batch.of(
                     [Span(chunk.start, chunk.end, chunk.block_table) for chunk in plan], device
                 ),
                 Mixture(owners, self._decoder.ops),
-                torch.tensor(rows, dtype=torch.int32, device=device),
+                upload(rows, torch.int32, device),
             )
         except BaseException:
             self._decoder.ops.discard()  # or the next step would begin with half of this one
             raise
-        return logits.float().cpu().numpy()

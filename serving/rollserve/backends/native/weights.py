@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rollserve.backends.checkpoint import Checkpoint
+from rollserve.backends.native.shard import WHOLE, Shard
 from rollserve.backends.native.spec import DecoderSpec, LayerRole, Role
 from rollserve.errors import UnsupportedModelError, some
 from rollserve.kernels.base import Affine, Ops
@@ -23,8 +24,10 @@ class Weights:
         spec: DecoderSpec,
         dtype: torch.dtype | None = None,
         bits: Bits | None = None,
+        shard: Shard = WHOLE,
     ) -> None:
         """`dtype` narrows the weights that are stored wider, and `bits` quantises the matrices."""
+        self.shard = shard
         self._bits = bits
         self._checkpoint = checkpoint
         self._spec = spec
@@ -39,14 +42,16 @@ class Weights:
             self._tie()
         self._account()
 
-    def num_bytes(self, ops: Ops) -> int:
+    def num_bytes(self, ops: Ops, share: float = 1) -> int:
+        """With that share of each layer."""
         total = 0.0
         for name, role in {
             self._stored[n]: role for n, (role, _) in self._expected.items()
         }.items():
             _, shape, dtype = self._checkpoint.entries[name]
             bits = self.bits(role) if len(shape) == 2 else None
-            total += prod(shape) * (
+            count = prod(shape) * (share if role in _LAYER_ROLES else 1)
+            total += count * (
                 bytes_per_weight(bits) if bits else ops.weight_bytes(self._narrowed(dtype))
             )
         return round(total)
@@ -71,20 +76,22 @@ class Weights:
         return embed == head and "head" not in self._spec.biased
 
     def read(self, role: Role, layer: int = 0) -> Affine:
-        name = self._name(role, layer)
-        weight = self._tensor(f"{name}.weight")
-        bias = self._tensor(f"{name}.bias") if role in self._spec.biased else None
-        return Affine(weight.t() if self._is_transposed(role) else weight, bias)
+        """The file is mapped, so cutting a tensor before converting it leaves the rest unread."""
+        name, spec, shard = self._name(role, layer), self._spec, self.shard
+        weight = self._checkpoint.read(self._stored[f"{name}.weight"])
+        weight = shard.columns(spec, role, weight.t() if self._is_transposed(role) else weight)
+        has_bias = role in spec.biased and (shard.leads or role not in ("out", "down"))
+        bias = self._checkpoint.read(self._stored[f"{name}.bias"]) if has_bias else None
+        return _map(
+            lambda tensor: shard.rows(spec, role, tensor).to(self._narrowed(tensor.dtype)),
+            Affine(weight, bias),
+        )
 
     def read_qkv(self, layer: int) -> Affine:
-        return join_qkv(self._spec, lambda role: self.read(role, layer))
+        return join_qkv(self.shard.local(self._spec), lambda role: self.read(role, layer))
 
     def read_up(self, layer: int) -> tuple[Affine, Affine | None]:
-        return split_up(self._spec, lambda role: self.read(role, layer))
-
-    def _tensor(self, name: str) -> Tensor:
-        tensor = self._checkpoint.read(self._stored[name])
-        return tensor.to(self._narrowed(tensor.dtype))
+        return split_up(self.shard.local(self._spec), lambda role: self.read(role, layer))
 
     def _narrowed(self, stored: torch.dtype | None) -> torch.dtype:
         assert stored is not None

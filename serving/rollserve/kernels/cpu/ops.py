@@ -4,7 +4,6 @@ Calling an op only queues its kernel (`csrc/stream.h`). Asking for a tensor runs
 """
 
 import math
-from functools import lru_cache
 from importlib import import_module
 from types import ModuleType
 
@@ -167,10 +166,11 @@ class PagedAttention:
         return self._kernel.call(self._stream, qkv, _converted(self._kernels, batch))
 
 
-@lru_cache(maxsize=1)  # once for all the layers
 def _converted(kernels: ModuleType, batch: Batch) -> object:
-    columns = (batch.positions, batch.slot_mapping, batch.cu_seqlens_q, batch.block_tables)
-    return kernels.Batch(*(column.numpy() for column in columns))
+    if kernels not in batch.derived:
+        columns = (batch.positions, batch.slot_mapping, batch.cu_seqlens_q, batch.block_tables)
+        batch.derived[kernels] = kernels.Batch(*(column.numpy() for column in columns))
+    return batch.derived[kernels]
 
 
 def _floats(tensor: Tensor | None) -> NDArray[np.float32] | None:

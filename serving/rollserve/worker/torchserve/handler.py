@@ -15,6 +15,7 @@ from rollserve.config.torchserve import ModelArchive
 from rollserve.errors import CancelledError, StartupError, is_out_of_memory
 from rollserve.messages import Output, forms
 from rollserve.messages.batches import MiscountError
+from rollserve.resources import visible_gpus
 from rollserve.worker import loading
 from rollserve.worker.handler import Mode, Step
 from rollserve.worker.tickets import Ticket, reason_of
@@ -39,7 +40,7 @@ class TorchServeHandler:
             str(model_dir),
             archive.manifest,
             self.batch_size,
-            0 if loading.has_gpu() and archive.config.get("deviceType") != "cpu" else None,
+            0 if visible_gpus() and archive.config.get("deviceType") != "cpu" else None,
             version("rollserve"),
             archive.config,
         )

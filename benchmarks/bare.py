@@ -1,0 +1,59 @@
+"""Loads and proves a model with only the engine's dependencies, as on a borrowed GPU machine."""
+
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+if not find_spec("pydantic"):  # of which the backends need only a name, for their annotations
+    stand_in = ModuleType("rollserve.config.settings")
+    vars(stand_in)["Settings"] = SimpleNamespace
+    sys.modules[stand_in.__name__] = stand_in
+
+from rollserve.backends.checkpoint import Checkpoint
+from rollserve.dispatch import probes
+from rollserve.dispatch.hardware import Hardware
+from rollserve.dispatch.ladder import climb
+from rollserve.dispatch.rung import Proved, Task
+from rollserve.dispatch.tokenizer import load_tokenizer
+from rollserve.engine.tokenizer import Tokenizer
+from rollserve.report import Report
+
+_SETTINGS = {
+    **dict.fromkeys(("bits", "max_model_len", "kv_cache_memory_bytes"), None),
+    **dict.fromkeys(
+        ("trust_remote_code", "disable_custom_kernels", "enforce_eager", "fallback"), False
+    ),
+    "engine": "Python",
+    "dtype": "auto",
+    "rolling_batch": "native",
+    "tensor_parallel_degree": 1,
+    "cpu_replicas": 1,
+    "gpu_memory_utilization": 0.9,
+    "max_rolling_batch_size": 4,
+}
+
+
+def start_bare(
+    folder: Path, kernels: str | None = None, **changes: Any
+) -> tuple[Tokenizer, Proved, Report]:
+    """Raises unless the first rung passes its proof."""
+    settings: Any = SimpleNamespace(**_SETTINGS | changes)
+    checkpoint, hardware, report = (
+        Checkpoint(folder),
+        Hardware.detect(settings),
+        Report(str(folder)),
+    )
+    tokenizer = load_tokenizer(checkpoint, settings)
+    tokens = [byte % checkpoint.config["vocab_size"] for byte in probes.TEXT.encode()]
+    task = Task(
+        checkpoint,
+        settings,
+        replace(hardware, tuned=kernels or hardware.tuned),
+        tokenizer,
+        tokens,
+        report,
+    )
+    return tokenizer, climb(task, lambda: None)[0], report

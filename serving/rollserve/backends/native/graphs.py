@@ -1,0 +1,85 @@
+"""Steps in which every sequence has one new token, replayed as CUDA graphs.
+
+Such a step is hundreds of kernels of a few microseconds, which Python cannot launch fast enough.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollserve.backends.native.decoder import Decoder
+from rollserve.backends.native.lora import Mixture
+from rollserve.engine.runner import StepPlan
+from rollserve.kernels.base import BLOCK_SIZE, Batch, Span
+
+_MAX_ROWS = 512
+
+
+class _Graph(NamedTuple):
+    replay: Callable[[], object]
+    step: Callable[[], None]  # which holds the tensors that it reads
+
+
+class DecodeGraphs:
+    """A graph for each of a few batch sizes. All read the same inputs and write the same logits."""
+
+    def __init__(self, decoder: Decoder, max_batch_size: int, max_model_len: int) -> None:
+        self._decoder, device = decoder, decoder.ops.device
+        most = min(max_batch_size, _MAX_ROWS)
+        self._sizes = sorted({min(size, most) for size in (1, 2, 4, 8, *range(16, most + 16, 16))})
+        # A row for each sequence: its token, its position, its slot, and then its block table.
+        shape, on_gpu = (most, 3 + -(-max_model_len // BLOCK_SIZE)), device.type == "cuda"
+        self._staged = torch.zeros(shape, dtype=torch.int32)
+        self._staged[:, 2] = -1
+        self._inputs = self._staged.to(device, copy=True)
+        self._logits = torch.empty(
+            most, decoder.spec.vocab_size, dtype=decoder.ops.dtype, device=device
+        )
+        self._pool = torch.cuda.graph_pool_handle() if on_gpu else None
+        # The largest first, so that the others fit in the memory that it leaves in the pool.
+        self._graphs = {size: self._capture(size) for size in reversed(self._sizes)}
+
+    def suits(self, plan: StepPlan) -> bool:
+        is_plain = all(len(c.token_ids) == 1 and c.samples and not c.adapter for c in plan)
+        return is_plain and len(plan) <= self._sizes[-1]
+
+    def run(self, plan: StepPlan, fill_in: Callable[[Tensor], object]) -> Tensor:
+        """The logits are good until the next replay."""
+        size = self._sizes[bisect_left(self._sizes, count := len(plan))]
+        staged = self._staged.numpy()
+        for row, chunk in enumerate(plan):
+            staged[row, 3 : 3 + len(chunk.block_table)] = chunk.block_table
+        positions = np.array([chunk.start for chunk in plan])
+        blocks = staged[np.arange(count), 3 + positions // BLOCK_SIZE]
+        staged[:count, 0] = [chunk.token_ids[0] for chunk in plan]
+        staged[:count, 1] = positions
+        staged[:count, 2] = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+        staged[count:size, :3] = (0, 0, -1)  # a row that pads the batch caches nothing
+        # By way of a pinned copy, as the device may not have read it when the next step is staged.
+        source = self._staged[:size].pin_memory() if self._inputs.is_cuda else self._staged[:size]
+        self._inputs[:size].copy_(source, non_blocking=True)
+        fill_in(self._inputs[:, 0])
+        self._graphs[size].replay()
+        return self._logits[:count]
+
+    def _capture(self, size: int) -> _Graph:
+        decoder, inputs = self._decoder, self._inputs[:size]
+        columns = inputs.new_zeros(3, size)
+        offsets = torch.arange(size + 1, dtype=torch.int32, device=inputs.device)
+        batch = Batch([Span(0, 1, ())] * size, columns[1], columns[2], offsets, inputs[:, 3:])
+
+        @torch.no_grad()
+        def step() -> None:
+            columns.copy_(inputs[:, :3].t())
+            self._logits[:size] = decoder(columns[0], batch, Mixture((), decoder.ops), offsets[:-1])
+
+        if self._pool is None:  # under Triton's interpreter, where all but the capture is tested
+            return _Graph(step, step)
+        step()  # which compiles the kernels
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), self._pool):
+            step()
+        return _Graph(graph.replay, step)

@@ -1,0 +1,147 @@
+"""vLLM's engine behind our `Engine` interface. It gives tokens; text and stopping are ours."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from queue import SimpleQueue
+from typing import Any
+
+from rollserve.engine.stopping import Transcript
+from rollserve.engine.tokenizer import Tokenizer
+from rollserve.engine.types import ErrorEvent, Event, Request, Score
+from rollserve.errors import RequestError, StartupError
+
+_LEAST_LOGPROB = -9999.0
+
+
+def load_vllm(arguments: Mapping[str, Any], options: Mapping[str, str]) -> tuple[Any, list[str]]:
+    """Its engine, and those of the user's `options` that it knows. They outrank `arguments`."""
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # we have threads, so no forking
+    from vllm import EngineArgs, LLMEngine
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    defaults = vars(EngineArgs.add_cli_args(parser := FlexibleArgumentParser()).parse_args([]))
+    known = [name for name in options if name in defaults]
+    flags = []
+    for name in known:  # by way of its command line, which knows each one's type
+        flag, value = name.replace("_", "-"), options[name]
+        is_switch = value.lower() in ("true", "false")
+        negation = "no-" if value.lower() == "false" else ""
+        flags += [f"--{negation}{flag}"] if is_switch else [f"--{flag}", value]
+    try:
+        parsed = vars(parser.parse_args(flags))
+    except SystemExit:
+        raise StartupError(
+            "vLLM does not accept one of its options. See its message above."
+        ) from None
+    fields = {field.name for field in dataclasses.fields(EngineArgs)}
+    chosen = {**arguments, **{name: parsed[name] for name in known if name in fields}}
+    return LLMEngine.from_engine_args(EngineArgs(**chosen)), known
+
+
+class VllmEngine:
+    def __init__(self, engine: Any, tokenizer: Tokenizer) -> None:
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._live: dict[str, tuple[Request, Transcript]] = {}
+        self._inbox: SimpleQueue[Request | str | None] = SimpleQueue()
+        self._outbox: SimpleQueue[list[Event] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="rollserve-vllm", daemon=True)
+        self._thread.start()
+
+    def add(self, request: Request) -> None:
+        self._inbox.put(request)
+
+    def cancel(self, request_id: str) -> None:
+        self._inbox.put(request_id)
+
+    def events(self) -> list[Event] | None:
+        return self._outbox.get()
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+        self._engine.engine_core.shutdown()
+
+    def _run(self) -> None:
+        """If a step raises, vLLM's core has died. So does this thread, and with it the worker."""
+        while True:
+            if self._live and self._inbox.empty():
+                if events := [e for output in self._engine.step() for e in self._events(output)]:
+                    self._outbox.put(events)
+            elif (message := self._inbox.get()) is None:
+                return self._outbox.put(None)
+            elif isinstance(message, Request):
+                self._admit(message)
+            else:
+                self._drop(message)
+
+    def _admit(self, request: Request) -> None:
+        try:
+            prompt = {"prompt_token_ids": list(request.prompt)}
+            self._engine.add_request(request.id, prompt, _sampling_params(request))
+        except Exception as error:
+            self._outbox.put([ErrorEvent(request.id, str(error), refused=True)])
+        else:
+            self._live[request.id] = request, Transcript(request, self._tokenizer)
+
+    def _events(self, output: Any) -> Iterator[Event]:
+        if output.request_id not in self._live:
+            return
+        (request, transcript), (delta,) = self._live[output.request_id], output.outputs
+        if output.prompt_logprobs:
+            pairs = zip(request.prompt[1:], output.prompt_logprobs[1:], strict=True)
+            transcript.prompt_scores = [_score(*pair, request.top_logprobs) for pair in pairs]
+        for index, token_id in enumerate(delta.token_ids):
+            score = delta.logprobs and _score(token_id, delta.logprobs[index], request.top_logprobs)
+            yield from (events := transcript.push(token_id, score or None))
+            if events and events[-1].finish_reason:
+                self._drop(request.id)
+                return
+        if output.finished:
+            self._drop(request.id)
+            yield ErrorEvent(request.id, f"vLLM ended the reply early, for {delta.finish_reason}")
+
+    def _drop(self, request_id: str) -> None:
+        if self._live.pop(request_id, None):
+            self._engine.abort_request([request_id])
+
+
+def _sampling_params(request: Request) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+    sampling, grammar = request.sampling, request.grammar
+    if sampling.typical_p < 1 or sampling.no_repeat_ngram_size:
+        raise RequestError("typical_p and no_repeat_ngram_size are not supported by vLLM")
+    if grammar and grammar.after is not None:
+        raise RequestError("vLLM cannot hold back a schema until a thought has ended")
+    shared = (
+        "temperature",
+        "top_p",
+        "min_p",
+        "repetition_penalty",
+        "presence_penalty",
+        "frequency_penalty",
+    )
+    return SamplingParams(
+        **{name: getattr(sampling, name) for name in shared},
+        top_k=max(sampling.top_k, 0),
+        seed=sampling.seed % 2**63,
+        logit_bias=dict(sampling.logit_bias) or None,
+        max_tokens=request.max_new_tokens,
+        min_tokens=min(request.min_new_tokens, request.max_new_tokens),
+        stop_token_ids=list(request.eos_token_ids | request.stop_token_ids),
+        ignore_eos=not request.eos_token_ids,
+        logprobs=request.top_logprobs if request.logprobs else None,
+        prompt_logprobs=request.top_logprobs if request.prompt_logprobs else None,
+        structured_outputs=grammar and StructuredOutputsParams(grammar=grammar.source),
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def _score(token_id: int, found: Mapping[int, Any], num_top: int) -> Score:
+    logprobs = {i: max(entry.logprob, _LEAST_LOGPROB) for i, entry in found.items()}
+    return Score(logprobs[token_id], sorted(logprobs.items(), key=lambda pair: -pair[1])[:num_top])

@@ -1,0 +1,68 @@
+"""Where a replica or a rank stands among the others, and how its process is started."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from rollserve.config.settings import Settings
+from rollserve.errors import StartupError
+from rollserve.resources import granted_cores
+
+# Not `-m`, under which a `random.py` in the user's directory would shadow Python's.
+_BOOTSTRAP = "import sys; sys.path[:] = filter(None, sys.path); from {} import main; main()"
+
+
+class Placement(NamedTuple):
+    rank: int
+    degree: int
+    local_rank: int
+    num_local: int  # ranks on this host
+    address: str  # of rank 0
+    port: int
+
+    @classmethod
+    def from_launcher(cls, environ: Mapping[str, str]) -> "Placement | None":
+        """What torchrun says, if it started several of us. MASTER_PORT itself is torchrun's."""
+        if environ.get("WORLD_SIZE", "1") in ("", "1") or "RANK" not in environ:
+            return None
+        try:
+            return cls(
+                int(environ["RANK"]),
+                int(environ["WORLD_SIZE"]),
+                int(environ.get("LOCAL_RANK", 0)),
+                int(environ.get("LOCAL_WORLD_SIZE", 1)),
+                environ["MASTER_ADDR"],
+                int(environ["MASTER_PORT"]) + 1,
+            )
+        except (KeyError, ValueError) as error:
+            raise StartupError(
+                "RANK and WORLD_SIZE make this one of several ranks, which needs them as numbers, "
+                f"and MASTER_ADDR and MASTER_PORT too: {error!r}. Start it with torchrun."
+            ) from None
+
+
+def replica_environments(
+    settings: Settings, degree: int | None, gpus: Sequence[str]
+) -> list[dict[str, str]]:
+    """Each replica's share of the machine. A `degree` of None takes every GPU."""
+    if not gpus:
+        count = settings.cpu_replicas
+        threads = os.getenv("OMP_NUM_THREADS") or str(max(1, granted_cores() // count))
+        return [{"OMP_NUM_THREADS": threads} if count > 1 else {}] * count
+    size = min(degree or len(gpus), len(gpus))
+    shares = [gpus[start : start + size] for start in range(0, len(gpus) - size + 1, size)]
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares[: settings.max_workers]]
+
+
+def python_command(python: str | Path, module: str, argument: str) -> list[str]:
+    return [str(python), "-u", "-c", _BOOTSTRAP.format(module), argument]
+
+
+def follower_command(
+    python: str | Path, place: Placement, model_dir: str | None, model_id: str | None
+) -> list[str]:
+    argument = msgspec.json.encode((place, model_dir, model_id)).decode()
+    return python_command(python, "rollserve.dispatch.ranks.follow", argument)

@@ -1,0 +1,70 @@
+"""How to build a runner, in words that can be sent to another rank."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+from rollserve.backends.checkpoint import Checkpoint
+from rollserve.backends.native.decoder import Decoder
+from rollserve.backends.native.drawing import DrawingRunner
+from rollserve.backends.native.families import recipe_of, spec_of
+from rollserve.backends.native.runner import NativeRunner
+from rollserve.backends.native.shard import WHOLE, Shard
+from rollserve.backends.native.weights import Weights
+from rollserve.backends.transformers.autotp import shard_with_autotp
+from rollserve.backends.transformers.forward import Forward
+from rollserve.backends.transformers.loading import load_library_class
+from rollserve.backends.transformers.runner import TransformersRunner
+from rollserve.dispatch.hardware import TRITON, Hardware
+from rollserve.dispatch.reference import Slice
+from rollserve.kernels.plain import PlainOps
+from rollserve.kernels.quantize import Bits
+
+
+class _OfACheckpoint(Struct, tag=True, frozen=True):
+    folder: str  # on rank 0's host
+    fingerprint: str
+
+
+class Blueprint(_OfACheckpoint, frozen=True):
+    tuned: bool
+    max_model_len: int
+    max_graphed: int = 0  # sequences in a step
+    bits: Bits | None = None
+    slice: tuple[dict[str, Any], int] | None = None  # its config and its layers, for the proof
+
+    def build(
+        self, checkpoint: Checkpoint, hardware: Hardware, shard: Shard = WHOLE
+    ) -> NativeRunner:
+        spec, dtype = spec_of(checkpoint.config), hardware.requested_dtype
+        # Another host's processor may have other instructions.
+        ops = hardware.ops(hardware.tuned) if self.tuned and hardware.tuned else hardware.plain
+        if self.slice:
+            checkpoint = sliced = Slice(checkpoint, spec, *self.slice)
+            spec, dtype = sliced.spec, None
+            if isinstance(ops, PlainOps):  # 16 bits' rounding would hide a wrong rotary base
+                ops = replace(ops, dtype=torch.float32)
+        weights = Weights(checkpoint, spec, dtype, self.bits, shard)
+        graphed = (self.max_graphed, self.max_model_len) if self.max_graphed else None
+        kind = DrawingRunner if ops.name == TRITON and shard.degree == 1 else NativeRunner
+        return kind(Decoder(spec, weights, ops, self.max_model_len), graphed)
+
+
+class AutoTpBlueprint(_OfACheckpoint, frozen=True):
+    config: dict[str, Any]
+    token_id: int  # any ordinary one
+
+    def load(self, checkpoint: Checkpoint, hardware: Hardware) -> Any:
+        """Whole, and so into the host's memory: DeepSpeed moves each rank's share to its GPU."""
+        recipe, dtype = recipe_of(self.config), hardware.plain.dtype
+        return load_library_class(checkpoint, recipe, dtype, torch.device("cpu")).model
+
+    def runner(self, model: Any, hardware: Hardware) -> TransformersRunner:
+        """Every rank must call this at once."""
+        vocab_size = model.config.get_text_config().vocab_size
+        forward = Forward(shard_with_autotp(model, hardware.device, hardware.device.index or 0))
+        runner = TransformersRunner(forward, "merged", vocab_size, self.token_id)
+        runner.reads_in_chunks = False
+        return runner

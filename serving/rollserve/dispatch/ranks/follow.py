@@ -1,0 +1,136 @@
+"""The process of a rank other than 0. It ends when rank 0 does, however that comes about."""
+
+import gc
+import logging
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+from queue import SimpleQueue
+from typing import NoReturn
+
+import msgspec
+from torch import distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from rollserve.backends.checkpoint import Checkpoint
+from rollserve.backends.native.lora import Lora
+from rollserve.backends.native.runner import NativeRunner
+from rollserve.backends.native.shard import Shard
+from rollserve.config.fetch import fetch_model
+from rollserve.config.placement import Placement
+from rollserve.config.settings import Settings
+from rollserve.dispatch.blueprint import AutoTpBlueprint, Blueprint
+from rollserve.dispatch.hardware import Hardware
+from rollserve.dispatch.ranks import orders
+from rollserve.dispatch.ranks.orders import Link
+from rollserve.dispatch.rung import SizedRunner
+from rollserve.errors import StartupError, describe, go_down, is_fatal
+from rollserve.kernels.cpu import host
+from rollserve.logs import configure_logging
+
+logger = logging.getLogger(__name__)
+
+
+def main() -> None:
+    configure_logging()
+    place, model_dir, model_id = msgspec.json.decode(
+        sys.argv[1], type=tuple[Placement, str | None, str | None]
+    )
+    follow(place, model_dir, model_id)
+
+
+def follow(place: Placement, model_dir: str | None, model_id: str | None) -> NoReturn:
+    link = _connect(place)
+    link.socket.sendall(orders.encode(orders.Join(place.rank, place.degree)))
+    inbox: SimpleQueue[orders.Message] = SimpleQueue()
+    threading.Thread(target=_listen, args=(link, inbox), daemon=True).start()
+
+    welcome = inbox.get()
+    assert isinstance(welcome, orders.Welcome)
+    hardware = Hardware.detect(Settings.parse(welcome.settings), place.local_rank)
+    store = TCPStore(place.address, welcome.store_port, place.degree)
+    orders.join_collectives(store, place.rank, place.degree, link, hardware.device)
+    shard = Shard(place.rank, place.degree, distributed.all_reduce)
+    follower = _Follower(shard, hardware.shared_by(place.num_local), model_dir, model_id)
+    while True:
+        if done := follower.obey(inbox.get()):
+            link.socket.sendall(orders.encode(done))
+
+
+def _connect(place: Placement) -> Link:
+    """On another host, rank 0 may be starting, or being replaced."""
+    parent = os.getppid()
+    while os.getppid() == parent:
+        try:
+            connection = socket.create_connection((place.address, place.port), timeout=5)
+        except OSError:
+            time.sleep(0.5)
+        else:
+            connection.settimeout(None)
+            return Link(connection)
+    sys.exit(0)
+
+
+def _listen(link: Link, inbox: SimpleQueue[orders.Message]) -> None:
+    while order := link.receive():
+        inbox.put(order)
+    os._exit(0)
+
+
+class _Follower:
+    _runner: SizedRunner
+
+    def __init__(
+        self, shard: Shard, hardware: Hardware, model_dir: str | None, model_id: str | None
+    ) -> None:
+        """With no `model_dir` it is on rank 0's host, and reads the very same files."""
+        self._shard, self._hardware = shard, hardware
+        self._model_dir, self._model_id = model_dir, model_id
+        self._adapters: dict[bytes, Lora] = {}
+
+    def obey(self, order: orders.Message) -> orders.Done | None:
+        try:
+            match order:
+                case orders.Run(plan):
+                    self._runner.run(plan)
+                    return None
+                case orders.Build(blueprint):
+                    self._build(blueprint)
+                case orders.Allocate(num_blocks):
+                    self._runner.allocate(num_blocks)
+                case orders.LoadAdapter(source, digest, keep):
+                    assert isinstance(self._runner, NativeRunner)
+                    self._adapters = {k: v for k, v in self._adapters.items() if k in keep}
+                    if (lora := self._runner.load_adapter(Path(source))).digest != digest:
+                        raise StartupError(f"{source} holds other weights than on rank 0.")
+                    self._adapters[digest] = lora
+        except Exception as error:
+            match order:  # in these, rank 0 is waiting for us in a collective
+                case orders.Run() | orders.Build(AutoTpBlueprint()):
+                    go_down(f"Rank {self._shard.rank} failed with {describe(error)}")
+            return orders.Done(describe(error), is_fatal(error))
+        return orders.Done()
+
+    def _build(self, blueprint: Blueprint | AutoTpBlueprint) -> None:
+        vars(self).pop("_runner", None)
+        gc.collect()  # a failed rung's weights, before the next loads its own
+        checkpoint, hardware = Checkpoint(self._folder(Path(blueprint.folder))), self._hardware
+        if checkpoint.fingerprint != blueprint.fingerprint:
+            raise StartupError(f"{checkpoint.folder} holds another model than rank 0 has.")
+        if isinstance(blueprint, Blueprint):
+            self._runner = blueprint.build(checkpoint, hardware, self._shard)
+        else:
+            self._runner = blueprint.runner(blueprint.load(checkpoint, hardware), hardware)
+        host.dismiss_openmp_threads()
+        host.keep_freed_memory()
+
+    def _folder(self, theirs: Path) -> Path:
+        if self._model_dir is None:
+            return theirs
+        commit = theirs.name if theirs.parent.name == "snapshots" else None  # in the Hub's cache
+        return fetch_model(
+            Settings(model_id=self._model_id, revision=commit), Path(self._model_dir)
+        )

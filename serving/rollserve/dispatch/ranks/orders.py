@@ -1,0 +1,106 @@
+"""What rank 0 tells the others, over plain sockets.
+
+Collectives carry only tensors. A socket can idle for ever, and shows at once that a rank has died.
+"""
+
+import datetime
+import logging
+import os
+import socket
+import struct
+from typing import Any
+
+import msgspec
+import psutil
+import torch
+from torch import distributed
+
+from rollserve.dispatch.blueprint import AutoTpBlueprint, Blueprint
+from rollserve.engine.runner import Chunk
+from rollserve.wire import LENGTH
+
+logger = logging.getLogger(__name__)
+
+COLLECTIVE_TIMEOUT = datetime.timedelta(seconds=300)  # for a rank that is alive, and stuck
+_MAX_MESSAGE_BYTES = 1 << 28
+# A host that loses power closes nothing. These give it up after about half a minute.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_NODELAY": 1}
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Join(_Message):
+    rank: int
+    degree: int
+
+
+class Welcome(_Message):
+    store_port: int
+    settings: dict[str, Any]
+
+
+class Build(_Message):
+    blueprint: Blueprint | AutoTpBlueprint
+
+
+class Allocate(_Message):
+    num_blocks: int
+
+
+class LoadAdapter(_Message):
+    source: str
+    digest: bytes
+    keep: list[bytes]  # those that rank 0 still has
+
+
+class Run(_Message):
+    """The one order that has no answer."""
+
+    plan: list[Chunk]
+
+
+class Done(_Message):
+    failure: str | None = None
+    is_fatal: bool = False  # any other rung would fail too
+
+
+Message = Join | Welcome | Build | Allocate | LoadAdapter | Run | Done
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def encode(message: Message) -> bytes:
+    payload = msgspec.msgpack.encode(message, enc_hook=list)  # a block table may be a range
+    return LENGTH.pack(len(payload)) + payload
+
+
+class Link:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEP_ALIVE.items():
+            if hasattr(socket, name):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        self.socket = connection
+        self._reader = connection.makefile("rb")
+
+    def receive(self) -> Message | None:
+        """None once the other end has gone, or has said what no rank would."""
+        try:
+            (size,) = LENGTH.unpack(self._reader.read(LENGTH.size))
+            return _decoder.decode(self._reader.read(min(size, _MAX_MESSAGE_BYTES)))
+        except (OSError, struct.error, msgspec.DecodeError):
+            return None
+
+
+def join_collectives(store: Any, rank: int, degree: int, link: Link, device: torch.device) -> None:
+    """On the interface by which the ranks met. A host's name often leads to another."""
+    address = link.socket.getsockname()[0]
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(
+        backend, store=store, rank=rank, world_size=degree, timeout=COLLECTIVE_TIMEOUT
+    )

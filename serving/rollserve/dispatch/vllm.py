@@ -1,0 +1,67 @@
+"""The rung for vLLM. We see only its log-probabilities, so it is checked against itself."""
+
+import logging
+from typing import Any
+
+from rollserve.backends.vllm import VllmEngine, load_vllm
+from rollserve.dispatch.end_to_end import prove_engine
+from rollserve.dispatch.probes import make_probes
+from rollserve.dispatch.proof import Proof
+from rollserve.dispatch.rung import Proved, Task
+from rollserve.errors import UnsupportedModelError
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+class VllmBackend:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._engine: VllmEngine | None = None
+
+    def prove(self, proof: Proof) -> Proved:
+        task, degree = self._task, self._task.degree()
+        if task.settings.lora:
+            raise UnsupportedModelError("adapters are served only by the native backend")
+        with proof.step("load"):
+            theirs, known = load_vllm(self._arguments(degree), task.settings.others)
+            logger.info("Passed on to vLLM: %s", ", ".join(known) or "no options")
+            engine = self._engine = VllmEngine(theirs, task.tokenizer)
+            config = theirs.model_config
+        with proof.step("reference"):
+            proof.note("not compared", "vLLM's model is taken as it is")
+        with proof.step("batching"):
+            probes = make_probes(task.probe_tokens, config.max_model_len)
+            prove_engine(proof, engine, probes, config.dtype)
+        return Proved(engine, config.get_vocab_size(), config.max_model_len, degree=degree)
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
+            self._engine = None
+
+    def _arguments(self, degree: int) -> dict[str, Any]:
+        """Our settings by vLLM's names. Where the user gave none, its own default is best."""
+        settings = self._task.settings
+        given = {
+            "max_model_len": "max_model_len",
+            "max_rolling_batch_prefill_tokens": "max_num_batched_tokens",
+            "kv_cache_memory_bytes": "kv_cache_memory_bytes",
+            **{n: n for n in ("enable_prefix_caching", "gpu_memory_utilization", "enforce_eager")},
+        }
+        return {
+            "model": str(self._task.checkpoint.folder),
+            "dtype": _DTYPES.get(settings.dtype, "auto"),
+            "trust_remote_code": settings.trust_remote_code,
+            "tensor_parallel_size": degree,
+            "max_num_seqs": settings.max_rolling_batch_size,
+            "structured_outputs_config": {"backend": "guidance"},
+            "generation_config": "vllm",  # no defaults from the checkpoint, as on our backends
+            **({"quantization": "fp8"} if settings.quantize == "fp8" else {}),
+            **{
+                theirs: getattr(settings, ours)
+                for ours, theirs in given.items()
+                if ours in settings.model_fields_set
+            },
+        }

@@ -1,0 +1,175 @@
+"""The small kernels. Each reads its rows once, computes in fp32, and writes them once."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def tanh(x):
+    return 2 * tl.sigmoid(2 * x) - 1
+
+
+@triton.jit
+def _normalised(x, inside, weight, bias, columns, width, eps, CENTRE: tl.constexpr):
+    """Along the last axis of `x`, which is zero where it is not `inside`."""
+    if CENTRE:
+        x = tl.where(inside, x - tl.sum(x, -1, keep_dims=True) / width, 0)
+    x *= tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / width + eps)
+    x *= tl.load(weight + columns, inside, other=0)
+    if bias is not None:
+        x += tl.load(bias + columns, inside, other=0)
+    return x
+
+
+@triton.jit
+def norm(
+    x, weight, bias, residual, out, width, stride, eps, CENTRE: tl.constexpr, PAD: tl.constexpr
+):
+    """One program for each row. Rows lie `stride` apart, and `out` may be `x`."""
+    columns = tl.arange(0, PAD)
+    inside, at = columns < width, tl.program_id(0).to(tl.int64) * stride + columns
+    y = tl.load(x + at, inside, other=0).to(tl.float32)
+    y = _normalised(y, inside, weight, bias, columns, width, eps, CENTRE)
+    if residual is not None:
+        y += tl.load(residual + at, inside).to(tl.float32)
+    tl.store(out + at, y, inside)
+
+
+@triton.jit
+def activate(sums, out, width, KIND: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr):
+    """`sums` is [rows, width], or if gated [rows, 2 * width] with the gate's first."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside, at = columns < width, row * width * (2 if GATED else 1) + columns
+    x = tl.load(sums + at, inside).to(tl.float32)
+    if KIND == "silu":
+        x *= tl.sigmoid(x)
+    elif KIND == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
+    elif KIND == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        x *= tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
+    elif KIND == "relu":
+        x = tl.where(x < 0, 0, x)
+    if GATED:
+        x *= tl.load(sums + at + width, inside).to(tl.float32)
+    tl.store(out + row * width + columns, x, inside)
+
+
+@triton.jit
+def _head(source, inside, dims, clip, CLIPS: tl.constexpr):
+    x = tl.load(source + dims, inside, other=0).to(tl.float32)
+    return tl.where(tl.abs(x) > clip, tl.where(x < 0, -clip, clip), x) if CLIPS else x
+
+
+@triton.jit
+def _rotated(
+    source,
+    inside,
+    dims,
+    angles,
+    weight,
+    bias,
+    clip,
+    eps,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    CLIPS: tl.constexpr,
+    CENTRE: tl.constexpr,
+):
+    """Clipped, normalised and turned. Each dimension's partner is read again, in its own place."""
+    if INTERLEAVED:
+        pair, is_first, partners = dims // 2, dims % 2 == 0, dims ^ 1
+    else:
+        is_first = dims < PAIRS
+        pair, partners = (
+            tl.where(is_first, dims, dims - PAIRS),
+            tl.where(is_first, dims + PAIRS, dims - PAIRS),
+        )
+    turns = dims < 2 * PAIRS
+    partners = tl.where(turns, partners, dims)
+    x, other = (
+        _head(source, inside, dims, clip, CLIPS),
+        _head(source, inside, partners, clip, CLIPS),
+    )
+    if weight is not None:
+        x = _normalised(x, inside, weight, bias, dims, DIM, eps, CENTRE)
+        other = _normalised(other, inside, weight, bias, partners, DIM, eps, CENTRE)
+    if PAIRS > 0:
+        cos, sin = (
+            tl.load(angles + pair, turns, other=1),
+            tl.load(angles + PAIRS + pair, turns, other=0),
+        )
+        x = x * cos + tl.where(is_first, -other, other) * sin
+    return x
+
+
+@triton.jit
+def rotate_and_cache(
+    qkv,  # [tokens, HEADS + 2 * KV_HEADS, DIM]
+    queries,  # [tokens, HEADS, DIM]
+    cache,  # [blocks, KV_HEADS, 2, BLOCK, DIM]: keys, then values
+    positions,
+    slots,  # below zero for a row that only pads the batch
+    cos_sin,  # [positions, 2, PAIRS]
+    query_weight,
+    query_bias,
+    key_weight,
+    key_bias,
+    clip,
+    eps,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    CLIPS: tl.constexpr,
+    CENTRE: tl.constexpr,
+):
+    """One program for each token's query head, and one for each of its pairs of key and value."""
+    token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PAD)
+    inside, source = dims < DIM, qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+    angles = cos_sin
+    if PAIRS > 0:
+        angles += tl.load(positions + token).to(tl.int64) * 2 * PAIRS
+    if head < HEADS:
+        query = _rotated(
+            source,
+            inside,
+            dims,
+            angles,
+            query_weight,
+            query_bias,
+            clip,
+            eps,
+            DIM,
+            PAIRS,
+            INTERLEAVED,
+            CLIPS,
+            CENTRE,
+        )
+        tl.store(queries + (token * HEADS + head) * DIM + dims, query, inside)
+    else:
+        key = _rotated(
+            source,
+            inside,
+            dims,
+            angles,
+            key_weight,
+            key_bias,
+            clip,
+            eps,
+            DIM,
+            PAIRS,
+            INTERLEAVED,
+            CLIPS,
+            CENTRE,
+        )
+        value = _head(source + KV_HEADS * DIM, inside, dims, clip, CLIPS)
+        slot = tl.load(slots + token).to(tl.int64)
+        page = (slot // BLOCK * KV_HEADS + head - HEADS) * 2 * BLOCK
+        target = cache + (page + slot % BLOCK) * DIM + dims
+        if slot >= 0:
+            tl.store(target, key, inside)
+            tl.store(target + BLOCK * DIM, value, inside)

@@ -1,0 +1,150 @@
+"""Each Triton kernel against its twin in plain torch, in fp32 on the CPU."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from rollserve.backends.checkpoint import Checkpoint
+from rollserve.backends.native.decoder import Decoder
+from rollserve.backends.native.families import spec_of
+from rollserve.backends.native.runner import NativeRunner
+from rollserve.backends.native.weights import Weights
+from rollserve.kernels.base import Affine, AttentionSpec, Batch, NormSpec, Rotary, Span
+from rollserve.kernels.triton.ops import TritonOps
+from tests.support import tiny
+from tests.support.stepping import assert_matches_oracle, make_ops, random_prompts
+
+PLAIN = make_ops("torch")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# The interpreter's products in bf16 are garbage. Each limit is a few roundings of an output near 4.
+LIMITS = {torch.float32: 3e-5, torch.float16: 1e-2}
+if DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(False):
+    LIMITS[torch.bfloat16] = 8e-2
+
+
+@pytest.fixture(params=LIMITS, ids=str)
+def ops(request):
+    torch.manual_seed(0)
+    return TritonOps(DEVICE, request.param)
+
+
+def draw(ops, *shape, spread=1.0):
+    """Values that the type holds exactly."""
+    return (spread * torch.randn(shape)).to(ops.dtype).float()
+
+
+def assert_same(ops, ours, twin, *tensors):
+    placed = [t if t is None else t.to(DEVICE, ops.dtype, copy=True) for t in tensors]
+    limit = LIMITS[ops.dtype]
+    torch.testing.assert_close(ours(*placed).float().cpu(), twin(*tensors), rtol=limit, atol=limit)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize(
+    ("rows", "activation", "gated", "biased"),
+    [
+        (1, None, False, False),
+        (70, "silu", True, False),
+        (3, "gelu", False, True),
+        (17, "gelu_tanh", True, True),
+        (2, "relu", False, True),
+        (0, "silu", True, False),
+    ],
+)
+def test_linear(ops, bits, rows, activation, gated, biased):
+    def affine():
+        return Affine(draw(ops, 75, 150, spread=0.08), draw(ops, 75) if biased else None)
+
+    arguments = (affine(), activation, affine() if gated else None, bits)
+    ours, twin = ops.linear(*arguments), PLAIN.linear(*arguments)
+    x, residual, shift = (
+        draw(ops, rows, 150),
+        draw(ops, rows, 75),
+        draw(ops, rows, 75 * (1 + gated)),
+    )
+    for given in ((x,), (x, residual), (x, residual, shift)):
+        assert_same(ops, ours, twin, *given)
+    if not gated:
+        ids = torch.tensor([74, 0], dtype=torch.int32)
+        assert_same(ops, lambda: ours.embed(ids.to(DEVICE)), lambda: twin.embed(ids))
+
+
+@pytest.mark.parametrize("centre", [False, True])
+@pytest.mark.parametrize("width", [64, 4544])
+def test_norm(ops, centre, width):
+    spec = NormSpec(Affine(draw(ops, width), draw(ops, width) if centre else None), 1e-5, centre)
+    assert_same(ops, ops.norm(spec), PLAIN.norm(spec), draw(ops, 3, width) + 1, draw(ops, 3, width))
+
+
+def rotary(pairs, interleaved=False):
+    angles = torch.arange(600)[:, None] * 0.7 ** torch.arange(pairs)
+    return Rotary(torch.stack([angles.cos(), angles.sin()], 1), interleaved)
+
+
+def norms(query_width, key_width, centre):
+    def norm(width):
+        weight, bias = torch.linspace(0.5, 1.5, width), torch.linspace(-1, 1, width)
+        return NormSpec(Affine(weight, bias if centre else None), 1e-5, centre)
+
+    return {"query_norm": norm(query_width), "key_norm": norm(key_width)}
+
+
+ATTENTIONS = {
+    "qwen3": AttentionSpec(4, 2, 128, 0.09, rotary(64), **norms(128, 128, False)),
+    "falcon": AttentionSpec(71, 1, 64, 0.125, rotary(32)),
+    "bigcode": AttentionSpec(48, 1, 16, 0.25),
+    "phi": AttentionSpec(2, 2, 80, 0.11, rotary(16), **norms(80, 80, True)),
+    "gptj": AttentionSpec(1, 1, 256, 0.06, rotary(32, interleaved=True)),
+    "gemma2": AttentionSpec(2, 1, 24, 0.9, rotary(12), window=21, softcap=3),
+    "bloom": AttentionSpec(3, 3, 8, 0.35, alibi_slopes=torch.tensor([0.3, 0.07, 0.004])),
+    "falcon-rw": AttentionSpec(
+        2, 2, 8, 0.35, alibi_slopes=torch.tensor([0.3, 0.07]), alibi_in_bf16=True
+    ),
+    "mpt": AttentionSpec(2, 1, 12, 0.3, clip=1.1, **norms(24, 12, True)),
+    "clipped": AttentionSpec(1, 1, 12, 0.3, rotary(6), clip=1.1),
+}
+
+
+def on_device(spec):
+    slopes = None if spec.alibi_slopes is None else spec.alibi_slopes.to(DEVICE)
+    turns = spec.rotary and replace(spec.rotary, cos_sin=spec.rotary.cos_sin.to(DEVICE))
+    return replace(spec, alibi_slopes=slopes, rotary=turns)
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention(ops, name):
+    """Prompts in scattered blocks; then tokens, whose keys are split, beside a chunk."""
+    spec = ATTENTIONS[name]
+    length = 300 if spec.num_heads < 4 else 35
+    ours, twin, blocks = (
+        ops.attention(on_device(spec)),
+        PLAIN.attention(spec),
+        torch.randperm(24).tolist(),
+    )
+    ours.allocate(24), twin.allocate(24)
+    ours._cache.fill_(torch.nan)
+    a, b, c = blocks[:20], blocks[20:22], blocks[22:]
+    for spans in (
+        [Span(0, length, a), Span(0, 3, b)],
+        [Span(length, length + 1, a), Span(3, 18, b), Span(0, 1, c)],
+    ):
+        there, here = Batch.of(spans, DEVICE), Batch.of(spans, PLAIN.device)
+        qkv = draw(
+            ops, len(here.positions), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
+        )
+        assert_same(
+            ops, lambda x, batch=there: ours(x, batch), lambda x, batch=here: twin(x, batch), qkv
+        )
+
+
+@pytest.mark.parametrize("variant", ["qwen3"])
+def test_a_model_generates_through_the_kernels_and_the_graphs_buffers(variant, tmp_path):
+    checkpoint = Checkpoint(tiny.save(variant, tmp_path))
+    spec = spec_of(checkpoint.config)
+    runner = NativeRunner(Decoder(spec, Weights(checkpoint, spec), TritonOps(DEVICE), 64), (4, 64))
+    runner.allocate(256)
+    prompts = random_prompts([15, 2, 5], tiny.VOCAB_SIZE)
+    assert_matches_oracle(runner, tiny.Oracle(tmp_path), prompts, new_tokens=4, budget=16)
+    assert np.count_nonzero(runner._graphs._inputs[:, 1].cpu()) > 1

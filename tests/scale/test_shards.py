@@ -1,0 +1,73 @@
+"""Every family cut for each degree that it allows, with threads standing in for the ranks."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from rollserve.backends.checkpoint import Checkpoint
+from rollserve.backends.native.decoder import Decoder
+from rollserve.backends.native.families import spec_of
+from rollserve.backends.native.runner import NativeRunner
+from rollserve.backends.native.shard import Shard, workable_degrees
+from rollserve.backends.native.weights import Weights
+from tests.support import tiny
+from tests.support.adapters import save_adapter
+from tests.support.server import PATIENCE, at_once
+from tests.support.stepping import greedy, make_ops, native_runner, random_prompts
+from tests.support.variants import VARIANTS
+
+
+class InThreads:
+    block_size = 16
+
+    def __init__(self, folder, degree):
+        checkpoint, parts = Checkpoint(folder), [None] * degree
+        spec, meeting = spec_of(checkpoint.config), threading.Barrier(degree, timeout=PATIENCE)
+
+        def runner(rank):
+            def add_up(tensor):
+                parts[rank] = tensor.clone()
+                meeting.wait()
+                tensor.copy_(sum(parts))
+                meeting.wait()
+
+            weights = Weights(checkpoint, spec, shard=Shard(rank, degree, add_up))
+            runner = NativeRunner(Decoder(spec, weights, make_ops("torch"), 256))
+            runner.allocate(256)
+            return runner
+
+        self.ranks, self._meeting = list(map(runner, range(degree))), meeting
+
+    def run(self, plan):
+        def run(rank):
+            try:
+                return rank.run(plan)
+            except Exception:
+                self._meeting.abort()
+                raise
+
+        return at_once(run, self.ranks)[0]
+
+
+PROMPTS = random_prompts([21, 3], tiny.VOCAB_SIZE)
+
+
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if not name.startswith("rope")])
+def test_the_ranks_add_up_to_the_whole(variant, tmp_path):
+    folder = tiny.save(variant, tmp_path)
+    expected = greedy(native_runner(folder, make_ops()), PROMPTS, 2, budget=16).logits
+    _, *degrees = workable_degrees(spec_of(Checkpoint(folder).config))
+    assert degrees
+    for degree in {degrees[0], degrees[-1]}:
+        logits = greedy(InThreads(folder, degree), PROMPTS, 2, budget=16).logits
+        np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize("variant", ["llama", "phi3", "bloom"])
+def test_an_adapter_is_cut_as_its_model_is(variant, tmp_path):
+    oracle = save_adapter(folder := tiny.save(variant, tmp_path / "base"), tmp_path)
+    group = InThreads(folder, 2)
+    loras = [rank.load_adapter(tmp_path) for rank in group.ranks]
+    logits = greedy(group, PROMPTS[:1], 1, adapters=[loras[0].digest]).logits[0]
+    np.testing.assert_allclose(logits, oracle.logits(PROMPTS[0])[-1:], rtol=1e-4, atol=2e-4)
