@@ -13,8 +13,8 @@ BUILD_docker := buildx build --provenance=false --sbom=false --output type=docke
 BUILD_podman := build --format docker
 LOCAL = $(shell test -e "$(MODEL)" && realpath "$(MODEL)")
 MOUNT = /opt/ml/model$(shell test -f "$(MODEL)" && echo /model.tar.gz)
-GPUS_docker := --gpus all
-GPUS_podman := --device nvidia.com/gpu=all
+GPUS_docker := --gpus all --shm-size 1g
+GPUS_podman := --device nvidia.com/gpu=all --shm-size 1g
 
 BIN := .venv/bin
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))

@@ -1,6 +1,8 @@
 """Loads and proves a model with only the engine's dependencies, as on a borrowed GPU machine."""
 
+import os
 import sys
+import threading
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -36,10 +38,17 @@ _SETTINGS = {
 }
 
 
+def _exit(failure: threading.ExceptHookArgs) -> None:
+    """As a worker does. Whoever waits for an engine that has died would wait for ever."""
+    threading.__excepthook__(failure)
+    os._exit(1)
+
+
 def start_bare(
     folder: Path, kernels: str | None = None, **changes: Any
 ) -> tuple[Tokenizer, Proved, Report]:
     """Raises unless the first rung passes its proof."""
+    threading.excepthook = _exit
     settings: Any = SimpleNamespace(**_SETTINGS | changes)
     checkpoint, hardware, report = (
         Checkpoint(folder),

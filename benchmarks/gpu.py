@@ -71,7 +71,7 @@ def ours(folder: Path, jobs: list[Job], prefill_tokens: int) -> float:
         assert count == sum(job.num_new for job in jobs)
         return count / (time.perf_counter() - began)
 
-    generate([Job(job.prompt[::-1], 4) for job in jobs[:32]])  # reversed, to leave no prefix cached
+    generate([Job(job.prompt[::-1], 4) for job in jobs])  # reversed, to leave no prefix cached
     rate = generate(jobs)
     client.close()
     return rate

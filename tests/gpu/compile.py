@@ -45,6 +45,7 @@ def launch_everything(ops):
     matrix = Affine(torch.zeros(64, 1024), torch.zeros(64))
     for count, activation in ((1, "gelu"), (99, "silu")):
         ops.linear(matrix, activation, matrix, bits=8)(rows(count, 1024))
+    ops.logits(ops.linear(matrix, bits=8), rows(1, 1024))
     ops.norm(NormSpec(Affine(torch.empty(8192), torch.empty(8192)), 1e-5, True))(
         rows(2, 8192), rows(2, 8192)
     )

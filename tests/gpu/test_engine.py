@@ -30,10 +30,7 @@ def test_the_proof_passes(family, tmp_path):
 def test_graphs_against_eager(bits, tmp_path):
     folder, prompts = tiny.save("qwen3", tmp_path), random_prompts(range(1, 60, 3), tiny.VOCAB_SIZE)
     settings = {"dtype": "fp32", "bits": bits, "max_rolling_batch_size": 32}
-    graphed, eager = (
-        greedy(
-            start_bare(folder, enforce_eager=flag, **settings)[1].runner, prompts, 30, every=1
-        ).logits
-        for flag in (False, True)
-    )
+    runners = [start_bare(folder, enforce_eager=f, **settings)[1].runner for f in (False, True)]
+    assert [bool(runner.graphs) for runner in runners] == [True, False]
+    graphed, eager = (greedy(runner, prompts, 30, every=1).logits for runner in runners)
     np.testing.assert_allclose(graphed, eager, rtol=1e-4, atol=2e-4)

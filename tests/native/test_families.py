@@ -68,7 +68,7 @@ def test_the_plain_ops_keep_to_their_device(folder):
     logits = decoder(
         ids, Batch.of([Span(0, 20, [0, 1]), Span(3, 4, [2])], meta), Mixture([], decoder.ops), rows
     )
-    assert (logits.device, logits.dtype) == (meta, torch.bfloat16)
+    assert (logits.device, logits.dtype) == (meta, torch.float32)
     assert logits.shape == (2, tiny.VOCAB_SIZE)
 
 
@@ -79,7 +79,7 @@ def test_a_step_that_fails_halfway_leaves_nothing_queued(tiny_llama):
     last = [Chunk("ours", ours[8:], 8, 9, [1], True)]
     expected = runner.run(last).copy()
     with (
-        mock.patch.object(runner._decoder, "head", side_effect=MemoryError),
+        mock.patch.object(runner._decoder.vocabulary, "head", side_effect=MemoryError),
         pytest.raises(MemoryError),
     ):
         runner.run([Chunk("theirs", theirs, 0, 9, [1], True)])  # which would overwrite our block

@@ -22,9 +22,11 @@ def prove_engine(proof: Proof, engine: Engine, probes: Sequence[Probe], dtype: t
     ]
     errors = []
     for request, reply in zip(requests, _run(engine, requests), strict=True):
-        whole = Request([*request.prompt, *(e.token_id for e in reply)], 1, prompt_logprobs=True)
+        tokens, among = [*request.prompt, *(e.token_id for e in reply)], request.sampling.top_k or 1
+        whole = Request(tokens, 1, top_logprobs=among, prompt_logprobs=True)
         scores = _run(engine, [whole])[0][0].prompt_scores[-len(reply) :]
         errors += [abs(s.logprob - (e.logprob or 0)) for s, e in zip(scores, reply, strict=True)]
+        errors += [score.top[-1][1] - score.logprob for score in scores]  # a token out of the top
     proof.require(
         math.inf if any(map(math.isnan, errors)) else max(errors),
         _LIMIT_IN_FP32 if dtype == torch.float32 else _LIMIT_IN_16_BITS,

@@ -2,8 +2,11 @@
 
 import gc
 import logging
+import os
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
+
+import torch
 
 from rollserve.dispatch.deepspeed import DeepSpeedBackend
 from rollserve.dispatch.hardware import TRITON
@@ -44,7 +47,8 @@ def climb(task: Task, publish: Callable[[], None]) -> tuple[Proved, Attempt]:
         insisted = attempt.backend == "native" and task.settings.rolling_batch in _NATIVE
         if not task.settings.fallback and (attempt.result != "declined" or insisted):
             raise _refusal(task, "option.fallback=false forbids trying a slower way.")
-    raise _refusal(task, "")
+    in_fp16 = task.hardware.plain.dtype == torch.float16
+    raise _refusal(task, "Some models overflow fp16: try option.dtype=fp32." if in_fp16 else "")
 
 
 def _judged(task: Task) -> list[Attempt]:
@@ -96,6 +100,7 @@ def _try(backend: Backend, proof: Proof) -> Proved | None:
     try:
         proved = backend.prove(proof)
     except Exception as error:
+        _leave_a_failed_gpu(error)
         declined = isinstance(error, UnsupportedModelError)
         attempt.result = "declined" if declined else "failed"
         attempt.reason = str(error) if isinstance(error, ProofError) else describe(error)
@@ -110,6 +115,16 @@ def _try(backend: Backend, proof: Proof) -> Proved | None:
         if check.error is not None:
             logger.info("Proof, %s: %s, error %g", check.step, check.detail, check.error)
     return proved
+
+
+def _leave_a_failed_gpu(error: Exception) -> None:
+    """After an illegal access nothing works in this process, so the next rung needs another."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        logger.error("The GPU has failed", exc_info=error)
+        os._exit(1)
 
 
 def _refusal(task: Task, remedy: str) -> StartupError:

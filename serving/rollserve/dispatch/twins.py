@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -9,17 +10,31 @@ from rollserve.backends.native.decoder import attention_spec
 from rollserve.backends.native.spec import DecoderSpec
 from rollserve.backends.native.weights import Weights
 from rollserve.dispatch.proof import relative_error
-from rollserve.kernels.base import Affine, Batch, NormSpec, Ops, Rows, Span
+from rollserve.kernels.base import BLOCK_SIZE, Affine, Batch, NormSpec, Ops, Rows, Span
 from rollserve.kernels.plain import PlainOps
 
 # Every output of a linear is computed alike, so a few hundred of them stand for any number.
 _MAX_OUTPUTS = 500
-_WINDOW = 8
-# Two prompts, in scattered blocks; then a token for one, and a chunk for the other.
-_STEPS = (
-    [Span(0, 18, [3, 1]), Span(0, 5, [0])],
-    [Span(18, 19, [3, 1]), Span(5, 21, [0, 2])],
-)
+_LONG_BLOCKS = 12  # more keys than any kernel takes at once
+
+
+class _Case(NamedTuple):
+    window: int
+    num_blocks: int
+    steps: list[list[Span]]
+
+
+def _attention_cases(ops: Ops) -> Iterator[_Case]:
+    # Two prompts, in scattered blocks; then a token for one, and a chunk for the other.
+    prompts = [Span(0, 18, [3, 1]), Span(0, 5, [0])]
+    yield _Case(8, 4, [prompts, [Span(18, 19, [3, 1]), Span(5, 21, [0, 2])]])
+    if ops.name == "triton" and ops.device.type == "cpu":
+        return  # which its interpreter would take minutes over
+    # A long prompt; a token after it, whose keys a GPU splits; and too many of those to split.
+    shared, end = range(_LONG_BLOCKS), _LONG_BLOCKS * BLOCK_SIZE
+    crowd = 600 if ops.device.type == "cuda" else 3
+    tokens = [Span(end, end + 1, [*shared, _LONG_BLOCKS + own]) for own in range(crowd)]
+    yield _Case(150, _LONG_BLOCKS + crowd, [[Span(0, end, shared)], tokens[:1], tokens])
 
 
 def twin_errors(spec: DecoderSpec, ops: Ops, weights: Weights) -> Iterator[tuple[str, float]]:
@@ -32,7 +47,10 @@ def twin_errors(spec: DecoderSpec, ops: Ops, weights: Weights) -> Iterator[tuple
     }
     for name, run in runs.items():
         ours, theirs = (
-            [o.tensor(rows).float().cpu().numpy() for rows in run(_Synthetic(spec, o, weights))]
+            [
+                o.tensor(rows).float().cpu().numpy()
+                for rows in run(_Synthetic(spec, o, ops, weights))
+            ]
             for o in (ops, twin)
         )
         yield name, max(map(relative_error, ours, theirs))
@@ -41,7 +59,8 @@ def twin_errors(spec: DecoderSpec, ops: Ops, weights: Weights) -> Iterator[tuple
 class _Synthetic:
     """Two of these draw the same tensors, whatever their ops."""
 
-    def __init__(self, spec: DecoderSpec, ops: Ops, weights: Weights) -> None:
+    def __init__(self, spec: DecoderSpec, ops: Ops, subject: Ops, weights: Weights) -> None:
+        self._subject = subject
         self._spec = spec
         self._ops = ops
         self._weights = weights
@@ -57,7 +76,7 @@ class _Synthetic:
         head = ops.linear(self._affine(inner, spec.hidden_size), bits=self._weights.bits("head"))
         outputs = [head.embed(torch.tensor([0, inner - 1], dtype=torch.int32, device=ops.device))]
         for rows in (1, 19):  # generating and reading a prompt take different tiles
-            outputs.append(head(self._input(rows, spec.hidden_size)))
+            outputs.append(ops.rows(ops.logits(head, self._input(rows, spec.hidden_size))))
             outputs.append(up(self._input(rows, spec.hidden_size)))
             outputs.append(down(self._input(rows, spec.mlp_size), self._input(rows, outer)))
         width, adapted = (
@@ -79,14 +98,15 @@ class _Synthetic:
             (layer.rope, layer.window): i for i, layer in enumerate(spec.layers)
         }.values():
             rope = spec.layers[index].rope
-            kind = attention_spec(spec, index, rope.table(32, ops.device) if rope else None, ops)
+            kind = attention_spec(spec, index, rope.table(256, ops.device) if rope else None, ops)
             if self._weights.has("q_norm"):
                 norm = self._norm(spec.head_dim)
                 kind = replace(kind, query_norm=norm, key_norm=norm)
-            attention = ops.attention(replace(kind, window=kind.window and _WINDOW))
-            attention.allocate(4)
-            for batch in (Batch.of(spans, ops.device) for spans in _STEPS):
-                outputs.append(attention(self._input(len(batch.positions), width), batch))
+            for window, num_blocks, steps in _attention_cases(self._subject):
+                attention = ops.attention(replace(kind, window=kind.window and window))
+                attention.allocate(num_blocks)
+                for batch in (Batch.of(spans, ops.device) for spans in steps):
+                    outputs.append(attention(self._input(len(batch.positions), width), batch))
         return outputs
 
     def _affine(self, *shape: int) -> Affine:

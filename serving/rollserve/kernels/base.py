@@ -144,6 +144,9 @@ class Ops(Protocol):
     def tensor(self, rows: Rows) -> Tensor:
         """Waits for every op that has been called."""
 
+    def logits(self, head: Any, x: Rows) -> Tensor:
+        """`head(x)`, for one of its own linears, in fp32. In bf16, Pythia's come in steps of 4."""
+
     def discard(self) -> None:
         """Forgets the ops that have been called and have not run."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,6 +45,10 @@ class PlainOps:
     def tensor(self, rows: Tensor) -> Tensor:
         return rows
 
+    def logits(self, head: Any, x: Tensor) -> Tensor:
+        logits: Tensor = head.in_fp32(x)
+        return logits
+
     def discard(self) -> None:
         pass
 
@@ -81,6 +86,16 @@ class PlainOps:
         return Affine(place(weight), None if bias is None else place(bias))
 
 
+def linear_in_fp32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.dtype == torch.float32:
+        return functional.linear(x, weight, bias)
+    if x.is_cuda and "dtype" in torch.ops.aten.mm.overloads():  # since torch 2.8
+        y = torch.mm(x, weight.t(), out_dtype=torch.float32)
+    else:
+        y = torch.cat([x.float() @ rows.float().t() for rows in weight.split(8192)], 1)
+    return y if bias is None else y.add_(bias)
+
+
 def _rounded(affine: Affine, bits: Bits) -> Affine:
     return affine._replace(weight=quantize(affine.weight, bits).dequantize(affine.weight.shape[1]))
 
@@ -100,6 +115,9 @@ class PlainLinear:
             sums = [y + part for y, part in zip(sums, shift.chunk(len(sums), 1), strict=True)]
         y = activate(sums[0]) * sums[1] if self.gate else activate(sums[0])
         return y if residual is None else y + residual
+
+    def in_fp32(self, x: Tensor) -> Tensor:
+        return linear_in_fp32(x, *self.affine)
 
     def embed(self, ids: Tensor) -> Tensor:
         return functional.embedding(ids, self.affine.weight)

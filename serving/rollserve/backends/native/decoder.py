@@ -125,7 +125,7 @@ class Layer:
             hidden, normed, attended = (
                 self.ops.select(x, wanted) for x in (hidden, normed, attended)
             )
-            mixture = mixture.select(wanted)
+            mixture = mixture.of_wanted()
         shift = mixture.shift(self.index, "out", attended)
         if form == "post_norm":
             hidden = self.attention_norm(self.out(attended, hidden, shift))
@@ -171,11 +171,12 @@ class Vocabulary:
 
     def logits(self, hidden: Rows) -> Tensor:
         spec = self.spec
-        logits = self.ops.tensor(self.head(self.project_out(self.final_norm(hidden))))
+        logits = self.ops.logits(self.head, self.project_out(self.final_norm(hidden)))
         if spec.logit_scale:
             logits *= spec.logit_scale
         if spec.logit_softcap:
-            for row in logits:  # singly, since torch may round the end of a buffer differently
+            # On a CPU singly, since torch may round the end of a buffer differently.
+            for row in [logits] if logits.is_cuda else logits:
                 row.div_(spec.logit_softcap).tanh_().mul_(spec.logit_softcap)
         return logits
 

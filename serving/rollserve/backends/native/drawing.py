@@ -10,17 +10,31 @@ from rollserve.backends.native.runner import NativeRunner
 from rollserve.engine.runner import PENDING, Draw, Drawn, Logits, StepPlan
 from rollserve.kernels.base import upload
 
+# Logits to draw from at once. Each takes about 20 bytes meanwhile, or 50 if it has to be ranked.
+_AT_ONCE, _AT_ONCE_RANKED = 1 << 24, 1 << 23
+
 
 def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
     """Each row's token and its log-probability, by the rules of `engine.sampling`."""
-    logits = logits.float()
+    size = max(1, (_AT_ONCE_RANKED if _need_ranks(draws) else _AT_ONCE) // logits.shape[1])
+    if len(draws) <= size:
+        return _draw(logits, draws)
+    parts = [_draw(logits[i : i + size], draws[i : i + size]) for i in range(0, len(draws), size)]
+    return torch.cat([tokens for tokens, _ in parts]), torch.cat([scores for _, scores in parts])
+
+
+def _need_ranks(draws: Sequence[Draw]) -> bool:
+    return any(draw.temperature and (draw.top_k > 0 or draw.top_p < 1) for draw in draws)
+
+
+def _draw(logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
     top, tokens = logits.max(1)
     shifted = logits - top[:, None]
     if any(draw.temperature for draw in draws):
         columns = upload(draws, torch.float64, logits.device)
         temperature, top_k, top_p, min_p, uniform = columns[:, :, None].unbind(1)
         weights = (shifted / temperature.float().clamp(1e-30, 1e30)).exp()
-        if any(draw.top_k > 0 or draw.top_p < 1 for draw in draws):
+        if _need_ranks(draws):
             ranked, order = shifted.sort(1, descending=True)
             last = torch.where(top_k > 0, top_k, torch.inf).clamp(max=logits.shape[1]).long() - 1
             weights = weights * (shifted >= ranked.gather(1, last))
@@ -58,7 +72,7 @@ class Launched:
 
         own = select(own_rows) if other_rows else logits
         self.tokens, logprobs = draw_tokens(own, list(filter(None, draws)))
-        results = (self.tokens, logprobs, select(other_rows).float())
+        results = (self.tokens, logprobs, select(other_rows))
         self._on_host = [tensor.to("cpu", non_blocking=True) for tensor in results]
         self._done: Any = (
             torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None

@@ -37,7 +37,7 @@ class DecodeGraphs:
         self._staged[:, 2] = -1
         self._inputs = self._staged.to(device, copy=True)
         self._logits = torch.empty(
-            most, decoder.spec.vocab_size, dtype=decoder.ops.dtype, device=device
+            most, decoder.spec.vocab_size, dtype=torch.float32, device=device
         )
         self._pool = torch.cuda.graph_pool_handle() if on_gpu else None
         # The largest first, so that the others fit in the memory that it leaves in the pool.
@@ -60,8 +60,10 @@ class DecodeGraphs:
         staged[:count, 2] = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
         staged[count:size, :3] = (0, 0, -1)  # a row that pads the batch caches nothing
         # By way of a pinned copy, as the device may not have read it when the next step is staged.
-        source = self._staged[:size].pin_memory() if self._inputs.is_cuda else self._staged[:size]
-        self._inputs[:size].copy_(source, non_blocking=True)
+        width = 3 + max(len(chunk.block_table) for chunk in plan)
+        source = self._staged[:size, :width].contiguous()
+        source = source.pin_memory() if self._inputs.is_cuda else source
+        self._inputs[:size, :width] = source.to(self._inputs.device, non_blocking=True)
         fill_in(self._inputs[:, 0])
         self._graphs[size].replay()
         return self._logits[:count]
@@ -80,6 +82,8 @@ class DecodeGraphs:
         if self._pool is None:  # under Triton's interpreter, where all but the capture is tested
             return _Graph(step, step)
         step()  # which compiles the kernels
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), self._pool):
+        # The outer block puts our stream back, which a capture that fails does not.
+        graph, ours = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        with torch.cuda.stream(ours), torch.cuda.graph(graph, self._pool):
             step()
         return _Graph(graph.replay, step)

@@ -17,7 +17,7 @@ from rollserve.backends.native.spec import DecoderSpec, Role
 from rollserve.backends.native.weights import join_qkv, shape_of, split_up
 from rollserve.backends.peft import Update
 from rollserve.errors import StartupError, some
-from rollserve.kernels.base import Affine, Linear, Ops, Rows
+from rollserve.kernels.base import Affine, Linear, Ops, Rows, upload
 
 # A layer's linear ops, and the stored matrices that each is made of.
 Site = Literal["qkv", "out", "up", "down"]
@@ -54,7 +54,9 @@ class Lora:
 class Mixture:
     """Which adapter each row of a step has."""
 
-    def __init__(self, owners: Sequence[Lora | None], ops: Ops) -> None:
+    def __init__(self, owners: Sequence[Lora | None], ops: Ops, wanted: Sequence[int] = ()) -> None:
+        """`wanted` is the rows that go on to give logits."""
+        self._wanted = wanted
         self._owners = owners
         self._ops = ops
         rows = defaultdict(list)
@@ -62,12 +64,11 @@ class Mixture:
             if owner:
                 rows[owner].append(row)
         self._rows = {
-            lora: torch.tensor(indices, dtype=torch.int32, device=ops.device)
-            for lora, indices in rows.items()
+            lora: upload(indices, torch.int32, ops.device) for lora, indices in rows.items()
         }
 
-    def select(self, rows: Tensor) -> "Mixture":
-        return Mixture([self._owners[i] for i in rows.tolist()], self._ops) if self._rows else self
+    def of_wanted(self) -> "Mixture":
+        return Mixture([self._owners[i] for i in self._wanted], self._ops) if self._rows else self
 
     def shift(self, layer: int, site: Site, x: Rows) -> Rows | None:
         """What the adapters add to this linear op's sums, if any of them changes it."""

@@ -1,5 +1,6 @@
 """Runs the engine's step plans on the decoder."""
 
+import logging
 from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
@@ -14,6 +15,8 @@ from rollserve.backends.peft import read_adapter
 from rollserve.engine.runner import Logits, StepPlan
 from rollserve.kernels.base import BLOCK_SIZE, Batch, Span, upload
 
+logger = logging.getLogger(__name__)
+
 
 class NativeRunner:
     block_size = BLOCK_SIZE
@@ -22,7 +25,7 @@ class NativeRunner:
     def __init__(self, decoder: Decoder, graphed: tuple[int, int] | None = None) -> None:
         """`graphed` is the largest batch and the longest context for which to capture graphs."""
         self._graphed = graphed
-        self._graphs: DecodeGraphs | None = None
+        self.graphs: DecodeGraphs | None = None
         self._decoder = decoder
         self.bytes_per_block = sum(layer.attention.bytes_per_block for layer in decoder.layers)
         self.num_blocks = 0
@@ -38,10 +41,14 @@ class NativeRunner:
         for layer in self._decoder.layers:
             layer.attention.allocate(num_blocks)
         self.num_blocks = num_blocks
-        self._graphs = DecodeGraphs(self._decoder, *self._graphed) if self._graphed else None
+        self.graphs = None
+        try:
+            self.graphs = DecodeGraphs(self._decoder, *self._graphed) if self._graphed else None
+        except RuntimeError as error:  # the proof has yet to say whether the kernels are sound
+            logger.warning("Steps run without CUDA graphs, as capturing one failed: %s", error)
 
     def run(self, plan: StepPlan) -> Logits:
-        return self.launch(plan).to("cpu", torch.float32, copy=bool(self._graphs)).numpy()
+        return self.launch(plan).to("cpu", torch.float32, copy=bool(self.graphs)).numpy()
 
     @torch.no_grad()
     def launch(
@@ -51,8 +58,8 @@ class NativeRunner:
 
         `fill_in` may change the token ids, once those are on the device too.
         """
-        if self._graphs and self._graphs.suits(plan):
-            return self._graphs.run(plan, fill_in)
+        if self.graphs and self.graphs.suits(plan):
+            return self.graphs.run(plan, fill_in)
         device = self._decoder.ops.device
         token_ids = [token_id for chunk in plan for token_id in chunk.token_ids]
         ends = accumulate(len(chunk.token_ids) for chunk in plan)
@@ -73,7 +80,7 @@ class NativeRunner:
                 Batch.of(
                     [Span(chunk.start, chunk.end, chunk.block_table) for chunk in plan], device
                 ),
-                Mixture(owners, self._decoder.ops),
+                Mixture(owners, self._decoder.ops, rows),
                 upload(rows, torch.int32, device),
             )
         except BaseException:

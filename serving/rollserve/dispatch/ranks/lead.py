@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -148,8 +149,14 @@ class Group:
     def _watch(self, rank: int, link: Link) -> None:
         while isinstance(done := link.receive(), orders.Done):
             self._answers.put((rank, done))
-        if not self._dismissed:
-            go_down(f"Rank {rank} has gone")
+        if self._dismissed:
+            return
+        with contextlib.suppress(IndexError, subprocess.TimeoutExpired):
+            if self._children[rank - 1].wait(1) == -signal.SIGKILL:
+                # The front takes that for want of memory, and any other death for a kernel's fault.
+                logger.error("Rank %d was killed, so the whole group of ranks goes down", rank)
+                signal.raise_signal(signal.SIGKILL)
+        go_down(f"Rank {rank} has gone")
 
 
 class LeadRunner:

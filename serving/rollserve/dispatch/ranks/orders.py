@@ -17,6 +17,7 @@ from torch import distributed
 
 from rollserve.dispatch.blueprint import AutoTpBlueprint, Blueprint
 from rollserve.engine.runner import Chunk
+from rollserve.errors import StartupError
 from rollserve.wire import LENGTH
 
 logger = logging.getLogger(__name__)
@@ -104,3 +105,10 @@ def join_collectives(store: Any, rank: int, degree: int, link: Link, device: tor
     distributed.init_process_group(
         backend, store=store, rank=rank, world_size=degree, timeout=COLLECTIVE_TIMEOUT
     )
+    try:  # now, or a rung would get the blame
+        distributed.all_reduce(torch.zeros(1, device=device))
+    except RuntimeError as error:
+        raise StartupError(
+            f"The ranks cannot reach each other by {backend}: {error}. In a container, NCCL may "
+            "need more shared memory: give docker --shm-size=1g."
+        ) from None

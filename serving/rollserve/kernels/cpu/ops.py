@@ -18,6 +18,7 @@ from rollserve.kernels.base import (
     Affine,
     AttentionSpec,
     Batch,
+    Linear,
     NormSpec,
     Rows,
 )
@@ -54,6 +55,9 @@ class CpuOps:
 
     def tensor(self, rows: Rows) -> Tensor:
         return torch.from_numpy(self.stream.result(rows))
+
+    def logits(self, head: Linear, x: Rows) -> Tensor:
+        return self.tensor(head(x))
 
     def discard(self) -> None:
         self.stream.discard()

@@ -27,7 +27,8 @@ def _rows_of(tiles, cu_seqlens_q, GROUP: tl.constexpr, ROWS: tl.constexpr):
     return sequence, tokens.to(tl.int64), tl.program_id(1) * GROUP + rows % GROUP, is_real
 
 
-@triton.jit(do_not_specialize=["table_width", "num_splits"])
+# A graph's inputs are aligned otherwise than an eager step's, and compiling again takes seconds.
+@triton.jit(do_not_specialize=["positions", "block_tables", "table_width", "num_splits", "window"])
 def attend(
     queries,  # [tokens, KV_HEADS * GROUP, DIM]
     cache,  # [blocks, KV_HEADS, 2, BLOCK, DIM]

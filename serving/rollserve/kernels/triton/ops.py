@@ -18,7 +18,7 @@ from rollserve.kernels.base import (
     NormSpec,
     upload,
 )
-from rollserve.kernels.plain import PlainOps
+from rollserve.kernels.plain import PlainOps, linear_in_fp32
 from rollserve.kernels.quantize import GROUP_SIZE, Bits, quantize
 from rollserve.kernels.triton import attention, matmul, rowwise
 
@@ -96,6 +96,11 @@ class FusedLinear:
             rowwise.activate[grid](sums, y, y.shape[1], self._activation or "", self._gated, 1024)
         return y if residual is None else y.add_(residual)
 
+    def in_fp32(self, x: Tensor) -> Tensor:
+        if self._scales is None:
+            return linear_in_fp32(x, self._weight, self._bias)
+        return self._product(x, torch.float32)
+
     def embed(self, ids: Tensor) -> Tensor:
         rows = functional.embedding(ids, self._weight)
         if self._scales is None:
@@ -106,11 +111,11 @@ class FusedLinear:
         widened: Tensor = groups.flatten(1)[:, : self._depth].to(self._dtype).contiguous()
         return widened
 
-    def _product(self, x: Tensor) -> Tensor:
+    def _product(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         if self._scales is None:
             return functional.linear(x, self._weight, self._bias)
         (width, groups), rows = self._scales.shape, 16 if len(x) <= 16 else 64
-        out = x.new_empty(len(x), width)
+        out = x.new_empty(len(x), width, dtype=dtype)
         matmul.linear_int8[cdiv(len(x), rows), cdiv(width, 64)](
             *(x, self._weight, self._scales, self._bias, out, len(x), width, self._depth),
             GROUPS=groups,

@@ -103,7 +103,7 @@ def _rotated(
     return x
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["positions", "slots"])
 def rotate_and_cache(
     qkv,  # [tokens, HEADS + 2 * KV_HEADS, DIM]
     queries,  # [tokens, HEADS, DIM]
