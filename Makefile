@@ -26,8 +26,9 @@ SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(CSRC)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help install serve image run push pins test test-4.57 test-neon test-container \
-  test-notebooks test-packages test-scale test-triton gpu-check lint format bench sweep clean
+.PHONY: help install serve image run push pins test test-faults test-4.57 test-neon test-container \
+  test-notebooks test-packages test-sanitize test-scale test-triton gpu-check soak fuzz \
+  lint format bench sweep clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -67,6 +68,29 @@ pins: ## Pin the image's dependencies afresh, within constraints.txt
 
 test: $(INSTALLED) .venv-tgi/installed ## Run the tests
 	$(BIN)/$(PYTEST)
+
+test-faults: $(INSTALLED) ## Test recovery, limits and metrics, with a short soak and some fuzzing
+	$(BIN)/$(PYTEST) tests/faults tests/soak
+
+soak: $(INSTALLED) ## Send 10,000 mixed requests while workers are killed; SEED repeats a run's choices
+	$(BIN)/python -m tests.soak $(if $(SEED),--seed $(SEED))
+
+fuzz: $(INSTALLED) ## Run Schemathesis on the routes and Hypothesis on the parsers, at length
+	FUZZ_EFFORT=30 $(BIN)/pytest -s tests/faults/test_fuzz.py
+
+# It has its own build of the kernels, and borrows all other packages from .venv.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+.venv-sanitize/installed: $(INSTALLED)
+	$(PYTHON) -m venv $(@D)
+	CXXFLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all -g1' \
+	  $(@D)/bin/pip install --no-deps --config-settings install.strip=false --editable .
+	$(BIN)/python $(SITE) > "$$($(@D)/bin/python $(SITE))/borrowed.pth"
+	touch $@
+
+test-sanitize: .venv-sanitize/installed ## Run the kernels' tests under ASan and UBSan, with GCC
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 .venv-sanitize/bin/python -m pytest --capture sys \
+	  -p tests.kernels.sanitized tests/kernels tests/native/test_families.py tests/lora/test_logits.py
 
 $(OLD)/installed: $(SOURCES)
 	test -x $(OLD)/bin/pip || $(PYTHON) -m venv $(OLD)
@@ -147,6 +171,7 @@ bench: $(INSTALLED) ## Install the peers, measure everything, and update docs/pe
 	$(BIN)/python -m benchmarks.speed --write --repeats 1 HuggingFaceTB/SmolLM2-360M-Instruct
 	$(BIN)/python -m benchmarks.quality --write
 	$(BIN)/python -m benchmarks.scaling --write
+	$(BIN)/python -m benchmarks.health --write
 
 sweep: $(INSTALLED) ## Serve a tiny model of every causal architecture in transformers
 	$(BIN)/python -m tests.sweep $(ONLY)

@@ -3,7 +3,25 @@
 import logging
 import os
 from collections.abc import Collection
-from typing import NoReturn
+from typing import Literal, NoReturn
+
+# Why a request failed, as the log and the metrics name it.
+Cause = Literal[
+    "bad_request",
+    "unauthorized",
+    "overloaded",
+    "unavailable",
+    "timeout",
+    "disconnected",
+    "slow_client",
+    "grammar",
+    "formatter",
+    "generation",
+    "out_of_memory",
+    "handler",
+    "worker_died",
+    "internal",
+]
 
 
 class StartupError(Exception):
@@ -29,6 +47,10 @@ class ToolError(Exception):
 class RequestError(Exception):
     """A request is at fault. The message names the field, and what is allowed there."""
 
+    def __init__(self, message: str, cause: Cause = "bad_request") -> None:
+        super().__init__(message)
+        self.cause = cause
+
 
 class UnknownAdapterError(RequestError):
     """A request names an adapter that is not loaded."""
@@ -40,6 +62,10 @@ class ChatTemplateError(RequestError):
 
 class GenerationError(Exception):
     """The engine accepted a request and could not finish it."""
+
+    def __init__(self, message: str, cause: Cause = "generation") -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class CancelledError(Exception):

@@ -21,7 +21,7 @@ def frame(record: Any, content_type: str, separators: tuple[str, str] | None = N
     return data if content_type == JSON else data + b"\n"
 
 
-def stream_error(message: str, code: int, headers: dict[str, str]) -> bytes:
-    """The last record of a broken stream whose schema we do not know."""
+def last_record(record: Any, headers: dict[str, str]) -> bytes:
+    """An error, framed like the rest of a broken stream whose schema we do not know."""
     sse = any(k.lower() == "content-type" and v.startswith(SSE) for k, v in headers.items())
-    return frame({"error": message, "code": code}, SSE if sse else JSON_LINES, COMPACT)
+    return frame(record, SSE if sse else JSON_LINES, COMPACT)

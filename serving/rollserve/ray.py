@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from rollserve.config.api_key import find_api_key
 from rollserve.config.locate import Deployment
 from rollserve.config.settings import Settings
 from rollserve.errors import StartupError
@@ -50,7 +51,7 @@ class _Server:
         deployment = await asyncio.to_thread(Deployment.locate, model, os.environ, flags)
         deployment.configuration.log()
         self._supervisor, ready = Supervisor(deployment), asyncio.Event()
-        self._app = create_app(Models(self._supervisor, []))
+        self._app = create_app(Models(self._supervisor, []), find_api_key(os.environ, deployment))
         self._running = asyncio.create_task(self._supervisor.run(ready.set))
         self._running.add_done_callback(lambda _: ready.set())
         await ready.wait()

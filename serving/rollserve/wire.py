@@ -4,9 +4,12 @@ import struct
 
 import msgspec
 
+from rollserve.errors import Cause
 from rollserve.report import Report
+from rollserve.vitals import Advance, Vitals
 
 LENGTH = struct.Struct("!Q")
+PULSE_SECONDS = 0.5
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -28,6 +31,8 @@ class Call(_Message):
     properties: dict[str, str]
     content: list[tuple[str, bytes]]
     function: str | None = None  # of the handler's module, such as `register_adapter`
+    arrived: float = 0.0  # by the monotonic clock
+    trail: list[bytes] = []  # from the Advances of workers that died during it
 
 
 class Lockstep(_Message):
@@ -50,11 +55,28 @@ class Progress(_Message):
 
 class Ready(_Message):
     lost_adapters: list[str]
+    may_repeat: bool  # calls run none of the user's code, so making one again is harmless
 
 
 class LoadFailed(_Message):
     reason: str
     out_of_memory: bool
+
+
+class Pulse(_Message):
+    sent: float = 0.0
+    engines: list[Vitals] = []
+    handler_busy_since: float | None = None
+
+
+class Begun(_Message):
+    """Sent before the handler sees a call. Until then any other worker could take it."""
+
+    id: str
+
+
+class Stepped(_Message):
+    advances: list[Advance]
 
 
 class Head(_Message):
@@ -65,16 +87,18 @@ class Head(_Message):
     headers: dict[str, str]
     data: bytes
     more: bool = False
+    cause: Cause | None = None
 
 
 class Part(_Message):
     id: str
     data: bytes
     more: bool = True
+    cause: Cause | None = None  # on the last, if the stream has ended in an error
 
 
 ToWorker = Load | Call | Lockstep | Cancel
-ToFront = Progress | Ready | LoadFailed | Head | Part
+ToFront = Progress | Ready | LoadFailed | Pulse | Begun | Stepped | Head | Part
 
 to_worker: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
 to_front: msgspec.msgpack.Decoder[ToFront] = msgspec.msgpack.Decoder(ToFront)

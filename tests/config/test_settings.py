@@ -171,10 +171,10 @@ def test_a_deployment_written_for_lmi_is_not_taken_for_tgis(gather):
         assert (settings.profile, settings.dtype, settings.max_model_len) == ("rolling", "auto", 64)
 
 
-def test_an_api_key_is_not_quietly_ignored():
-    with pytest.raises(StartupError, match="would be open") as error:
-        Configuration.gather(None, {"API_KEY": "hunter2"}).settings()
-    assert "hunter2" not in str(error.value)
+def test_a_key_among_the_properties_is_said_to_guard_nothing():
+    configuration = Configuration.gather(None, {"OPTION_API_KEY": "hunter2"})
+    assert "To guard the server, set ROLLSERVE_API_KEY" in configuration.warnings()[0]
+    assert "hunter2" not in str(configuration.describe() + configuration.warnings())
 
 
 def test_the_adapters_that_a_model_starts_with(tmp_path):

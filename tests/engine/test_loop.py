@@ -29,11 +29,16 @@ class Counting:
 
 
 @pytest.fixture
-def client():
+def runner():
+    return Counting
+
+
+@pytest.fixture
+def client(runner):
     scheduler = Scheduler(SchedulerConfig(10**6, 16, max_batch_size=2, token_budget=8))
     tokenizer = Tokenizer(tiny.byte_level_tokenizer())
     card = ModelCard("counting", tokenizer, tiny.VOCAB_SIZE, 10**8, frozenset([tiny.EOS]), False)
-    client = EngineClient(RollingEngine(Counting(), scheduler, card), max_batch_size=2)
+    client = EngineClient(RollingEngine(runner(), scheduler, card), max_batch_size=2)
     yield client
     client.close()
     assert scheduler.pool.num_free == 10**6
@@ -94,3 +99,37 @@ def test_a_grammar_compiles_while_others_generate(client, monkeypatch):
     abandoned.cancel()
     go_on.set()
     assert "".join(event.text for event in slow) == "ab"
+
+
+class Cramped(Counting):
+    """It has memory for three tokens in a step, and for a context of 300."""
+
+    def run(self, plan):
+        if sum(len(chunk.token_ids) for chunk in plan) > 3 or any(c.end > 300 for c in plan):
+            raise MemoryError
+        return super().run(plan)
+
+
+class OnlyAlone(Counting):
+    def run(self, plan):
+        if len(plan) > 1:
+            raise RuntimeError("a fault of no one request")
+        return super().run(plan)
+
+
+def counted(count):
+    return [2 + (9 + i) % 98 for i in range(count)]
+
+
+@pytest.mark.parametrize("runner", [Cramped, OnlyAlone])
+def test_steps_that_fail_for_their_size_are_made_smaller(client):
+    generations = [client.submit(Request([10] * 20, 250)) for _ in range(5)]
+    assert list(map(tokens, generations)) == [counted(250)] * 5
+
+
+@pytest.mark.parametrize("runner", [Cramped])
+def test_a_request_that_cannot_fit_is_refused_alone(client):
+    good, bad = client.submit(Request([10], 250)), client.submit(Request([10] * 290, 50))
+    with pytest.raises(GenerationError, match="MemoryError") as caught:
+        tokens(bad)
+    assert (caught.value.cause, tokens(good)) == ("out_of_memory", counted(250))

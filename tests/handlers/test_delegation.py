@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from tests.support import tiny
+from tests.support.openapi import without_id
 from tests.support.server import Server, at_once, model_folder, wait_for
 
 # It spies on the runner, and slows it, so that a test can see the batch and act within a reply.
@@ -137,8 +138,8 @@ def test_a_failure_before_the_first_chunk_has_a_status_and_a_later_one_is_framed
     for body, fail_at in ((LONG, 20), (LONG | {"stream": True}, 1)):
         stats(server, steps=0, fail_at=fail_at)
         response = server.post(body)
-        assert (response.status_code, response.json()) == (424, error)
+        assert (response.status_code, json.loads(without_id(response))) == (424, error)
     stats(server, steps=0, fail_at=20)
     *tokens, last = server.stream("Go", **LONG["parameters"])
     assert tokens
-    assert last == error
+    assert last == error | {"request_id": last["request_id"]}

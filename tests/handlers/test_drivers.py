@@ -5,6 +5,7 @@ import json
 import httpx
 import pytest
 
+from tests.support.openapi import without_id
 from tests.support.server import Server, at_once, model_folder, wait_for
 
 BATCHED = """
@@ -101,7 +102,7 @@ def test_a_handler_that_is_called_once_for_each_step(tmp_path):
         assert replies[0].headers["content-type"] == "text/plain"
 
         early, late = (server.post({"inputs": word}) for word in ("!", "a!"))
-        assert (early.status_code, late.text) == (422, f"a1{early.text}\n")
+        assert (early.status_code, without_id(late)) == (422, f"a1{early.text}\n")
         assert "needs one entry for each request" in server.post({"inputs": "a?bc"}).text
         with server.http.stream("POST", "/invocations", json={"inputs": "x" * 20}) as leaving:
             next(leaving.iter_bytes())
@@ -191,7 +192,7 @@ def test_an_async_handler(tmp_path):
     with Server(model_folder(tmp_path, "option.enable_lora=true", ASYNC)) as server:
         assert at_once(lambda _: server.post(5).text, range(5)) == ["met"] * 5
         assert server.post("stream").text == '{"n": 0}\n{"n": 1}\n{"n": 2}\n'
-        assert server.post("broken").text == '{"n": 0}\n{"error":"ran dry","code":424}\n'
+        assert without_id(server.post("broken")) == '{"n": 0}\n{"error":"ran dry","code":424}\n'
         assert server.post(page := {"data": "a", "last": False, "code": 404}).json() == page
         server.post("finalized")
         assert server.post("state").json()["finalized"]

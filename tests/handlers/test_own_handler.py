@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.openapi import without_id
 from tests.support.server import Server, at_once, model_folder, wait_for
 
 HANDLER = """
@@ -147,7 +148,7 @@ def test_a_failure_is_that_calls_alone(server, body, code, error):
 
 
 def test_a_stream_that_fails_ends_with_a_framed_error(server):
-    assert server.post({"fail_at": 2}).text == (
+    assert without_id(server.post({"fail_at": 2})) == (
         '{"outputs": 0}\n{"outputs": 1}\n{"error":"ValueError: ran dry","code":424}\n'
     )
 

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 import torch
 
+from tests.support.openapi import without_id
 from tests.support.server import Server, at_once, refusal, wait_for
 
 
@@ -126,7 +127,10 @@ def test_streaming(tmp_path):
         assert [reply.text for reply in replies] == ["sea.", "sky."]
         assert "content-length" not in replies[0].headers
         for reply in at_once(server.post, ["se", "sk"]):
-            assert json.loads(reply.text[2:]) == {"error": "string index out of range", "code": 503}
+            assert json.loads(without_id(reply)[2:]) == {
+                "error": "string index out of range",
+                "code": 503,
+            }
 
 
 CONTINUOUS = """

@@ -1,7 +1,9 @@
 """Other engines and other hosts, for real on the CPU. `make test-scale` has their environment."""
 
+import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -66,6 +68,15 @@ def test_vllm_takes_what_native_declines(tmp_path):
             oracle.logprobs(ids)[0, ids[1]].item(), abs=1e-3
         )
         assert [top[0]["id"] for top in details["top_tokens"]] == oracle.tokens("Gulls", 30)
+        long = {"max_new_tokens": 200, "ignore_eos_token": True}
+        body = {"inputs": "Gulls", "parameters": long, "stream": True}
+        with server.http.stream("POST", "/invocations", json=body) as response:
+            lines = response.iter_lines()
+            first = next(lines)
+            os.kill(server.worker_pid, signal.SIGKILL)
+            resumed = [json.loads(line)["token"]["id"] for line in (first, *lines)]
+        assert resumed == oracle.tokens("Gulls", 200, eos_token_id=None)
+        assert server.metric("resumed_requests_total") == 1
         assert server.generate("Gulls", guided_json={"enum": [[7]]}) == {"generated_text": "[7]"}
         for parameters, message in (
             ({"top_n_tokens": 4}, "max allowed: 3"),
@@ -74,22 +85,12 @@ def test_vllm_takes_what_native_declines(tmp_path):
             assert message in server.post({"inputs": "a", "parameters": parameters}).json()["error"]
 
 
-RAY = """
-import signal, sys
-import ray
-from ray import serve
-from rollserve.ray import app
-
-small = {"num_cpus": 2, "object_store_memory": 100 << 20}
-ray.init(**small, include_dashboard=False, _node_ip_address="127.0.0.1")
-serve.run(app({"model": sys.argv[1], "replicas": 2, "option.max_model_len": 200}))
-print("Listening on http://127.0.0.1:8000\\nReady in", flush=True)
-signal.pause()  # Ray shuts down on SIGTERM
-"""
-
-
 def test_ray_serve(tiny_llama):
-    with Server(command=[sys.executable, "-c", RAY, tiny_llama], env=QUIET) as server:
+    command = [Path(sys.executable).with_name("serve"), "run", "rollserve.ray:app"]
+    command += [f"model={tiny_llama}", "replicas=2", "cpus=0.5", "option.max_model_len=200"]
+    with Server(command=command, env=QUIET, wait=False) as server:
+        server.wait_for_log("Application 'default' is ready")
+        server.url = "http://127.0.0.1:8000"
         assert server.info["max_model_len"] == 200
         assert_answers_as(server, tiny.Oracle(tiny_llama))
         body = {

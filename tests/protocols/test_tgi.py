@@ -99,7 +99,8 @@ def test_a_refusal_has_a_status_unless_it_is_in_a_stream(server, parameters, mes
         post(server, route, **parameters) for route in ("/generate", "/generate_stream")
     )
     assert (whole.status_code, streamed.status_code) == (422, 200)
-    assert records_of(streamed) == [error := whole.json()]
+    (event,), error = records_of(streamed), whole.json()
+    assert event | {"request_id": ""} == error | {"request_id": ""}
     assert error["error_type"] == "validation"
     assert re.match(f"Input validation error: .*{message}", error["error"])
 

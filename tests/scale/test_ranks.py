@@ -1,6 +1,5 @@
 """Ranks as real processes, over gloo."""
 
-import json
 import os
 import re
 import signal
@@ -85,9 +84,9 @@ def test_f3_bloom_on_two_shards_with_no_gpu_and_then_a_rank_dies(tmp_path):
             lambda: server.post(body, "/generate"),
             lambda: os.kill(other_rank(), signal.SIGKILL),
         ]
-        broken, _ = at_once(lambda action: action(), actions, stagger=1)
-        assert json.loads(broken.text)["error_type"] == "incomplete_generation"
-        assert generate("A") == oracle.text("A", 12)
+        resumed, _ = at_once(lambda action: action(), actions, stagger=1)
+        assert resumed.json()["generated_text"] == oracle.text("A", 9)
+        assert server.metric("resumed_requests_total") == 1
         assert generate("A", adapter_id="a") == adapted.text("A", 12) != generate("A")
         last = psutil.Process(other_rank())
     wait_for(lambda: not last.is_running() or last.status() == psutil.STATUS_ZOMBIE)

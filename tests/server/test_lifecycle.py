@@ -11,7 +11,7 @@ import psutil
 import pytest
 from botocore.exceptions import EventStreamError
 
-from tests.support.server import Server, model_folder, refusal, wait_for
+from tests.support.server import Server, is_gone, model_folder, refusal, wait_for
 
 # Files in its folder steer it: `slow` holds any call, and `broken` fails the warm-up.
 HANDLER = """
@@ -41,13 +41,6 @@ HANDLER = """
 @pytest.fixture
 def folder(tmp_path):
     return model_folder(tmp_path, "job_queue_size=1\noption.max_rolling_batch_size=1", HANDLER)
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def hold_a_request(server, folder, pool):
@@ -143,10 +136,14 @@ def test_a_signal_lets_requests_finish(folder, stop):
         assert "Traceback" not in server.log
 
 
-def test_no_worker_outlives_a_front_that_is_killed(folder):
-    with Server(folder) as server:
+def test_nothing_outlives_a_front_that_is_killed_even_if_its_worker_is_frozen(tmp_path):
+    handler = "import subprocess\ndef handle(inputs): subprocess.Popen(['sleep', '300'])"
+    with Server(model_folder(tmp_path, handler=handler)) as server:
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        assert "sleep" in [process.name() for process in family]
+        os.kill(server.worker_pid, signal.SIGSTOP)
         server.process.kill()
-        assert wait_for(lambda: is_gone(server.worker_pid))
+        assert wait_for(lambda: all(is_gone(process.pid) for process in family))
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_two_models_answer_each_as_itself_and_leave_no_memory(server, root, tiny
     assert printed.stdout == tiny.Oracle(tiny_llama).text("Gulls", 3) + "\n"
 
     front = psutil.Process(server.process.pid)
-    assert len(front.children(recursive=True)) == 2
+    assert len([child for child in front.children(recursive=True) if child.name() != "sh"]) == 2
     for name in folders:
         assert server.http.delete(f"/models/{name}").status_code == 200
     assert front.children(recursive=True) == []

@@ -20,6 +20,13 @@ def records_of(response):
     return [json.loads(event[6:]) for event in events if event != "data: [DONE]"]
 
 
+def without_id(response):
+    """A failure's text without its `request_id`, which must be that of its header."""
+    named = f',"request_id":"{response.headers["x-request-id"]}"'
+    assert named in response.text
+    return response.text.replace(named, "")
+
+
 class OpenApi:
     def __init__(self, server):
         self.document = server.http.get("/openapi.json").json()

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
@@ -15,6 +16,7 @@ from pathlib import Path
 import boto3
 import botocore.config
 import httpx
+import psutil
 
 ROLLSERVE = Path(sys.executable).with_name("rollserve")
 PATIENCE = 240  # seconds before a wait counts as a hang
@@ -26,6 +28,13 @@ def wait_for(condition):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
     return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def at_once(function, arguments, stagger=0.0):
@@ -106,7 +115,7 @@ class Server:
 
     @cached_property
     def url(self):
-        return self.wait_for_log(r"Listening on (\S+)")[1]
+        return self.wait_for_log(r"Listening on ([^\s\"]+)")[1]
 
     @cached_property
     def http(self):
@@ -123,10 +132,26 @@ class Server:
     def info(self):
         return self.http.get("/info").json()
 
+    def metric(self, name, **labels):
+        from prometheus_client.parser import text_string_to_metric_families
+
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [s for f in families for s in f.samples if s.name == f"rollserve_{name}"]
+        assert samples, f"there is no {name}"
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
     def post(self, body, route="/invocations"):
         return self.http.post(
             route, content=json.dumps(body), headers={"Content-Type": "application/json"}
         )
+
+    def raw_post(self, body, route="/invocations", claimed=0):
+        """A socket on which the request has gone out. It may claim to be longer than it is."""
+        data, url = json.dumps(body).encode(), httpx.URL(self.url)
+        head = f"POST {route} HTTP/1.1\r\nHost: here\r\nContent-Length: {claimed or len(data)}"
+        client = socket.create_connection((url.host, url.port), PATIENCE)
+        client.sendall(f"{head}\r\n\r\n".encode() + data)
+        return client
 
     def generate(self, prompt, **parameters):
         response = self.post({"inputs": prompt, "parameters": parameters})

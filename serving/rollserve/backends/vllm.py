@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from queue import SimpleQueue
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 from rollserve.engine.stopping import Transcript
 from rollserve.engine.tokenizer import Tokenizer
 from rollserve.engine.types import ErrorEvent, Event, Request, Score
-from rollserve.errors import RequestError, StartupError
+from rollserve.errors import GenerationError, RequestError, StartupError
+from rollserve.vitals import Vitals
 
 _LEAST_LOGPROB = -9999.0
 
@@ -46,6 +48,7 @@ class VllmEngine:
         self._engine = engine
         self._tokenizer = tokenizer
         self._live: dict[str, tuple[Request, Transcript]] = {}
+        self._step_began: float | None = None
         self._inbox: SimpleQueue[Request | str | None] = SimpleQueue()
         self._outbox: SimpleQueue[list[Event] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="rollserve-vllm", daemon=True)
@@ -60,6 +63,9 @@ class VllmEngine:
     def events(self) -> list[Event] | None:
         return self._outbox.get()
 
+    def vitals(self) -> Vitals:
+        return Vitals(running=len(self._live), step_began=self._step_began)
+
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
@@ -69,8 +75,10 @@ class VllmEngine:
         """If a step raises, vLLM's core has died. So does this thread, and with it the worker."""
         while True:
             if self._live and self._inbox.empty():
+                self._step_began = time.monotonic()
                 if events := [e for output in self._engine.step() for e in self._events(output)]:
                     self._outbox.put(events)
+                self._step_began = None
             elif (message := self._inbox.get()) is None:
                 return self._outbox.put(None)
             elif isinstance(message, Request):
@@ -80,10 +88,12 @@ class VllmEngine:
 
     def _admit(self, request: Request) -> None:
         try:
-            prompt = {"prompt_token_ids": list(request.prompt)}
+            prompt = {"prompt_token_ids": [*request.prompt, *request.generated]}
             self._engine.add_request(request.id, prompt, _sampling_params(request))
+        except GenerationError as error:
+            self._outbox.put([ErrorEvent(request.id, str(error), cause=error.cause)])
         except Exception as error:
-            self._outbox.put([ErrorEvent(request.id, str(error), refused=True)])
+            self._outbox.put([ErrorEvent(request.id, str(error), True, "bad_request")])
         else:
             self._live[request.id] = request, Transcript(request, self._tokenizer)
 
@@ -117,6 +127,14 @@ def _sampling_params(request: Request) -> Any:
         raise RequestError("typical_p and no_repeat_ngram_size are not supported by vLLM")
     if grammar and grammar.after is not None:
         raise RequestError("vLLM cannot hold back a schema until a thought has ended")
+    # It can be told of the tokens that a reply has so far only as more of the prompt.
+    done = len(request.generated)
+    if done and (grammar or sampling.presence_penalty or sampling.frequency_penalty):
+        raise GenerationError(
+            "the worker died, and vLLM cannot resume a reply with a schema or these penalties. "
+            "Try again",
+            "worker_died",
+        )
     shared = (
         "temperature",
         "top_p",
@@ -130,12 +148,12 @@ def _sampling_params(request: Request) -> Any:
         top_k=max(sampling.top_k, 0),
         seed=sampling.seed % 2**63,
         logit_bias=dict(sampling.logit_bias) or None,
-        max_tokens=request.max_new_tokens,
-        min_tokens=min(request.min_new_tokens, request.max_new_tokens),
+        max_tokens=request.max_new_tokens - done,
+        min_tokens=max(0, min(request.min_new_tokens, request.max_new_tokens) - done),
         stop_token_ids=list(request.eos_token_ids | request.stop_token_ids),
         ignore_eos=not request.eos_token_ids,
         logprobs=request.top_logprobs if request.logprobs else None,
-        prompt_logprobs=request.top_logprobs if request.prompt_logprobs else None,
+        prompt_logprobs=request.top_logprobs if request.prompt_logprobs and not done else None,
         structured_outputs=grammar and StructuredOutputsParams(grammar=grammar.source),
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,

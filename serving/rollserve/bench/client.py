@@ -4,6 +4,7 @@ The clients often share the server's cores, so they use urllib, which does littl
 """
 
 import json
+import os
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from rollserve.bench.workloads import Job, Workload
+from rollserve.config import API_KEY
 
 _TIMEOUT_SECONDS = 600
 _DIRECT = build_opener(ProxyHandler({}))
@@ -72,6 +74,8 @@ def _complete(url: str, model: str | None, job: Job) -> Timing:
         "stream_options": {"include_usage": True},
     }
     request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    if key := os.getenv(API_KEY):
+        request.add_unredirected_header("Authorization", f"Bearer {key.strip()}")
     arrivals, usage = [], None
     began = time.perf_counter()
     with _DIRECT.open(request, timeout=_TIMEOUT_SECONDS) as response:

@@ -1,5 +1,6 @@
 """How commands end: on a failure that we can explain, and on SIGTERM."""
 
+import logging
 import signal
 import sys
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Annotated
 import typer
 
 from rollserve.errors import StartupError, ToolError
-from rollserve.logs import configure_logging
+from rollserve.logs import configure_logging, hide_secrets, wants_json
 
 Region = Annotated[str | None, typer.Option(help="By default, your AWS profile's.")]
 
@@ -23,7 +24,10 @@ def explaining(*expected: type[Exception], sigterm_status: int = 143) -> Iterato
     try:
         yield
     except expected as error:
-        typer.secho(f"Error: {error}", fg="red", err=True)
+        if wants_json():
+            logging.getLogger(__name__).error("%s", error)
+        else:
+            typer.secho(f"Error: {hide_secrets(str(error))}", fg="red", err=True)
         raise typer.Exit(1) from None
 
 

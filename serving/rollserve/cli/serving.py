@@ -8,7 +8,8 @@ import typer
 from typer.core import TyperCommand
 
 from rollserve.cli.common import explaining
-from rollserve.config import tgi
+from rollserve.config import API_KEY, tgi
+from rollserve.logs import JSON_LOGS
 
 _SAGEMAKER_MODEL_ROOT = Path("/opt/ml/models")
 
@@ -65,6 +66,25 @@ def serve(
         list[Path] | None,
         typer.Option(exists=True, file_okay=False, help="Let POST /models load from this folder."),
     ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(
+            help="Callers must send it. Other users can see a flag: prefer ROLLSERVE_API_KEY."
+        ),
+    ] = None,
+    json_logs: Annotated[
+        bool,
+        typer.Option(
+            "--json-logs", "--json-output", envvar=[JSON_LOGS, "JSON_OUTPUT"], help="Log in JSON."
+        ),
+    ] = False,
+    cloudwatch_namespace: Annotated[
+        str | None,
+        typer.Option(
+            envvar="ROLLSERVE_CLOUDWATCH_NAMESPACE",
+            help="Write metrics for this namespace into the log, in CloudWatch's embedded format.",
+        ),
+    ] = None,
     model_id: ModelId = None,
     revision: Revision = None,
     dtype: Dtype = None,
@@ -73,11 +93,15 @@ def serve(
     disable_custom_kernels: NoKernels = False,
 ) -> None:
     """Serve a model, or many."""
+    os.environ[JSON_LOGS] = str(json_logs)
+    if api_key is not None:
+        os.environ[API_KEY] = api_key  # where the log looks for what to hide
     with explaining(sigterm_status=0):
+        from rollserve.config.api_key import find_api_key
         from rollserve.config.locate import Deployment
         from rollserve.config.placement import Placement
         from rollserve.server.follower import follow
-        from rollserve.server.run import run
+        from rollserve.server.run import Options, run
 
         roots, deployment, flags = model_root or [], None, _flags(context)
         if os.getenv("SAGEMAKER_MULTI_MODEL", "").lower() == "true":
@@ -93,7 +117,8 @@ def serve(
         if deployment and (place := Placement.from_launcher(os.environ)) and place.rank:
             follow(deployment, place)
         else:
-            run(deployment, roots, host, port, also_port)
+            key = find_api_key(os.environ, deployment)
+            run(deployment, Options(host, port, also_port, roots, key, cloudwatch_namespace))
 
 
 def check(

@@ -1,1 +1,3 @@
 """From a folder and an environment to typed settings and a model on disk."""
+
+API_KEY = "ROLLSERVE_API_KEY"  # the variable that the server and our own clients both read

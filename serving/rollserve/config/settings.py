@@ -49,6 +49,7 @@ _BITS: dict[str, Literal[4, 8]] = {
 }
 _lower = BeforeValidator(str.lower)
 _Size = Field(gt=0, description="a size, such as 500MB or 4GiB")
+_Seconds = Field(gt=0, le=10**6, description="seconds, above 0 and up to a million")
 _Count = Field(ge=1, lt=2**31, description="a whole number, 1 or more")
 
 
@@ -61,6 +62,9 @@ class Settings(BaseModel):
     job_queue_size: Annotated[int, _Count] = 1000
     max_request_size: Annotated[ByteSize, _Size] = ByteSize(64 << 20)
     model_loading_timeout: Annotated[int, _Count] = 1800
+    predict_timeout: Annotated[float, _Seconds] = 3600  # the longest that SageMaker ever waits
+    stall_timeout: Annotated[float, _Seconds] = 240  # what LMI gives a handler's call
+    time_budget: Annotated[float | None, _Seconds] = None
     mpi_mode: bool = False
     min_workers: Annotated[int | None, _Count, Field(alias="minWorkers")] = None
     max_workers: Annotated[int | None, _Count, Field(alias="maxWorkers")] = None
@@ -154,6 +158,12 @@ class Settings(BaseModel):
         return named and (self.batch_size or 1) == 1
 
     @property
+    def handler_timeout(self) -> float:
+        """Whoever gives a request longer than `stall_timeout` means their handler to have it."""
+        given = "predict_timeout" in self.model_fields_set
+        return max(self.stall_timeout, self.predict_timeout if given else 0)
+
+    @property
     def is_mpi(self) -> bool:
         return self.mpi_mode or self.engine.lower() in ("mpi", "deepspeed", "fastertransformer")
 
@@ -207,8 +217,7 @@ _ANY: tuple[str, ...] = ()
 NOT_HONOURED: dict[str, tuple[str, ...]] = {
     "pipeline_parallel_degree": ("1",),
     **dict.fromkeys(("bedrock_compat", "enable_stateful_sessions"), ("false",)),
-    **dict.fromkeys(("speculative_draft_model", "load_on_devices"), _ANY),
-    **dict.fromkeys(("predict_timeout", "env"), _ANY),
+    **dict.fromkeys(("speculative_draft_model", "load_on_devices", "env"), _ANY),
     "decoding_strategy": ("greedy",),
     **dict.fromkeys(tgi.NOT_HONOURED, ("false",)),
     **dict.fromkeys(torchserve.NOT_HONOURED, ("false",)),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from rollserve.config import adapters, tgi, torchserve
+from rollserve.config import API_KEY, adapters, tgi, torchserve
 from rollserve.config.properties import read_properties, tidy
 from rollserve.config.settings import (
     ALIASES,
@@ -20,7 +20,7 @@ from rollserve.config.settings import (
     Settings,
     full_name,
 )
-from rollserve.errors import SettingsError
+from rollserve.logs import SECRET_NAME
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,6 @@ _LMI_MARKS = (
     "TENSOR_PARALLEL_DEGREE",
 )
 _TEMPLATE = re.compile(r"\{[{%]")  # in which a `#` is no comment of ours
-_SECRET = re.compile(r"token(?!s|izer)|secret|password|credential|key$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -104,11 +103,6 @@ class Configuration:
 
     def settings(self) -> Settings:
         sources = {key: f"from {entry.source}" for key, entry in self.properties.items()}
-        if (key := self.properties.get("api_key")) and key.source in ("API_KEY", _COMMAND_LINE):
-            raise SettingsError(
-                f"An API key ({sources['api_key']}) is not supported, so the server would be open "
-                "to all. Check keys in a gateway before it, and remove this one."
-            )
         return Settings.parse(self.values(), sources)
 
     def warnings(self) -> list[str]:
@@ -120,6 +114,10 @@ class Configuration:
                 continue  # the worker's log says which of these it knew
             if key in NOT_HONOURED and entry.value.lower() not in NOT_HONOURED[key]:
                 found.append(f"{where} is not supported, and has no effect on rollserve.")
+            elif key == "api_key":
+                found.append(
+                    f"{where} is for your own handler. To guard the server, set {API_KEY}."
+                )
             elif key == "engine" and entry.value.lower() not in ("python", "mpi", "deepspeed"):
                 found.append(f"{where} is {entry.value}; the model is served by rollserve's own.")
             elif key not in KNOWN and key not in ALIASES:
@@ -134,7 +132,7 @@ class Configuration:
         lines = []
         for key, entry in self.properties.items():
             if key not in ALIASES:
-                value = "(hidden)" if key == "env" or _SECRET.search(key) else entry.value
+                value = "(hidden)" if key == "env" or SECRET_NAME.search(key) else entry.value
                 name = full_name(key) if key in KNOWN else entry.written
                 note = "; a hint that rollserve does not need" if key in HINTS else ""
                 lines.append(f"{name} = {value} (from {entry.source}{note})")
@@ -185,7 +183,7 @@ def _candidates(
     if model_dir and any(model_dir.glob(f"{adapters.FOLDER}/*/adapter_config.json")):
         yield full_name("enable_lora"), "true", f"the {adapters.FOLDER}/ folder"
 
-    # TGI's plainest names, such as DTYPE and API_KEY, could mean anything to a user's own handler.
+    # TGI's plainest names, such as DTYPE, could mean anything to a user's own handler.
     own_files = (PROPERTIES_FILE, "model.py", torchserve.MANIFEST)
     has_files = model_dir and any((model_dir / name).exists() for name in own_files)
     if not (has_files or any(map(environ.get, _LMI_MARKS))):

@@ -28,14 +28,12 @@ HINTS = (
     "sharded", "shard_uds_path", "graceful_termination_timeout",
 )  # fmt: skip
 NOT_HONOURED = (
-    "kv_cache_dtype", "rope_scaling", "rope_factor", "json_output", "api_key",
+    "kv_cache_dtype", "rope_scaling", "rope_factor",
     "disable_grammar_support", "cors_allow_origin", "otlp_endpoint", "otlp_service_name",
     "prometheus_port", "tokenizer_config_path", "weights_cache_override", "watermark_gamma",
     "watermark_delta",
 )  # fmt: skip
-_SWITCHES = (
-    "json_output", "disable_grammar_support", "messages_api_enabled", "enable_prefill_logprobs"
-)  # fmt: skip
+_SWITCHES = ("disable_grammar_support", "messages_api_enabled", "enable_prefill_logprobs")
 
 _KEYS = _SETTINGS | {name: name for name in (*HINTS, *NOT_HONOURED)}
 VARIABLES = {name: name for name in _ALSO_OURS} | _KEYS

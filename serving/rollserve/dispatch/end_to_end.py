@@ -15,7 +15,7 @@ _LIMIT_IN_FP32, _LIMIT_IN_16_BITS = 0.01, 0.5
 
 def prove_engine(proof: Proof, engine: Engine, probes: Sequence[Probe], dtype: torch.dtype) -> None:
     """Replies are generated together. Each is then read alone, and must score the same."""
-    ways = (SamplingParams(), SamplingParams(0.7, top_k=5, top_p=0.9, min_p=0.01, seed=0))
+    ways = (SamplingParams(), SamplingParams(0.7, top_k=3, top_p=0.9, min_p=0.01, seed=0))
     requests = [
         Request(probe.prompt, max(1, len(probe.reply) - 1), ways[index % 2], logprobs=True)
         for index, probe in enumerate(probes)

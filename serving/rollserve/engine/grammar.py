@@ -100,4 +100,4 @@ def _refusal(matcher: LLMatcher) -> RequestError:
     if "NoExtension" in reason:
         reason = "no text fits it"
     remedy = ". Use fewer or smaller repetitions" if "too many" in reason.lower() else ""
-    return RequestError(f"The schema or pattern cannot be used: {reason}{remedy}")
+    return RequestError(f"The schema or pattern cannot be used: {reason}{remedy}", "grammar")

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from itertools import accumulate, pairwise
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from rollserve.engine.drafting import Drafter
 from rollserve.engine.grammar import Compiler, Constraint
+from rollserve.engine.recovery import Recovery
 from rollserve.engine.runner import (
     PENDING,
     Chunk,
@@ -25,7 +27,8 @@ from rollserve.engine.sampling import Sampler, score
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.stopping import Transcript
 from rollserve.engine.types import ErrorEvent, Event, ModelCard, Request, TokenEvent
-from rollserve.errors import RequestError, describe
+from rollserve.errors import GenerationError, RequestError, describe, is_out_of_memory
+from rollserve.vitals import Vitals
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +55,9 @@ class RollingEngine:
         self._scheduler = scheduler
         self._tokenizer = model.tokenizer
         self._compiler = Compiler(model)
+        self._recovery = Recovery(runner, scheduler, model.tokenizer.letter % model.vocab_size)
+        self._is_in_doubt = False
+        self._step_began: float | None = None
         self._compiling: dict[str, Future[Any]] = {}
         self._live: dict[str, _Live] = {}
         # A request to add, one whose grammar is ready, the id of one to cancel, or None to close.
@@ -69,6 +75,11 @@ class RollingEngine:
     def events(self) -> list[Event] | None:
         return self._outbox.get()
 
+    def vitals(self) -> Vitals:
+        vitals = self._scheduler.vitals()
+        vitals.step_began = self._step_began
+        return vitals
+
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
@@ -76,8 +87,14 @@ class RollingEngine:
     def _run(self) -> None:
         while True:
             if self._live and self._inbox.empty():
+                self._step_began = time.monotonic()
                 if events := self._step():
                     self._outbox.put(events)
+                if self._is_in_doubt and not self._live:  # when checking costs nobody their cache
+                    self._land()
+                    self._recovery.check()
+                    self._is_in_doubt = False
+                self._step_began = None
             elif (message := self._inbox.get()) is None:
                 return self._outbox.put(None)
             elif isinstance(message, Request):
@@ -97,20 +114,22 @@ class RollingEngine:
         try:
             after = request.grammar.after if request.grammar else None
             sampler = Sampler(request, Constraint(compiled.result(), after) if compiled else None)
-            drafter = Drafter(request.context) if self._draft_length else None
+            drafter = (
+                Drafter([*request.context, *request.generated]) if self._draft_length else None
+            )
             transcript = Transcript(request, self._tokenizer)
             self._live[request.id] = _Live(request, sampler, transcript, drafter)
         except Exception as error:
-            self._outbox.put([self._fail(request.id, error)])
+            self._outbox.put([self._fail(request, error)])
         else:
             adapter = request.adapter.digest if request.adapter else b""
             scoring = request.prompt_logprobs and request.continues_prompt
-            self._scheduler.add(request.id, request.prompt, adapter, scoring)
+            self._scheduler.add(request.id, request.prompt, adapter, scoring, request.generated)
 
     def _step(self) -> list[Event]:
         if self._overlapping:
             return self._overlapped_step(self._overlapping)
-        plan = self._scheduler.schedule()
+        plan = self._schedule()
         try:
             logits = self._runner.run(plan)
         except Exception as error:
@@ -118,9 +137,15 @@ class RollingEngine:
         ends = accumulate(chunk.num_logits for chunk in plan)
         return self._take(plan, [logits[a:b] for a, b in pairwise([0, *ends])])
 
+    def _schedule(self) -> StepPlan:
+        for chunk in (plan := self._scheduler.schedule()):
+            transcript = self._live[chunk.sequence_id].transcript
+            transcript.began = transcript.began or self._step_began
+        return plan
+
     def _overlapped_step(self, runner: Overlapping) -> list[Event]:
         """Starts a step, and only then reads the last one's tokens and turns them into text."""
-        plan, failure = self._scheduler.schedule(), None
+        plan, failure = self._schedule(), None
         draws = [self._draw(chunk) for chunk in plan]
         try:
             running = runner.start(plan, draws) if plan else None
@@ -169,7 +194,8 @@ class RollingEngine:
                     self._score(chunk, result)
                 events += self._sample(chunk, result[chunk.num_scored :])
             except Exception as error:
-                events.append(self._fail(chunk.sequence_id, error))
+                self._is_in_doubt |= not isinstance(error, RequestError)
+                events.append(self._fail(self._live[chunk.sequence_id].request, error))
         return events
 
     def _accept(self, request_id: str, drawn: Drawn) -> list[TokenEvent]:
@@ -182,18 +208,9 @@ class RollingEngine:
         return events
 
     def _recover(self, plan: StepPlan, error: Exception) -> list[Event]:
-        self._scheduler.rewind()
-        return [self._fail(chunk.sequence_id, error) for chunk in self._at_fault(plan)]
-
-    def _at_fault(self, plan: StepPlan) -> StepPlan:
-        """The sequence that fails by itself too, so that its mates can go on; or else them all."""
-        for chunk in reversed(plan if len(plan) > 1 else ()):  # the newest is the likeliest
-            try:
-                for piece in self._scheduler.replay(chunk):
-                    self._runner.run([piece])
-            except Exception:
-                return [chunk]
-        return plan
+        logger.error("A step of %d sequences failed", len(plan), exc_info=error)
+        culprit = self._recovery.blame(plan, error)
+        return [self._fail(self._live[culprit[0]].request, culprit[1])] if culprit else []
 
     def _score(self, chunk: Chunk, rows: Logits) -> None:
         request, _, transcript, _ = self._live[chunk.sequence_id]
@@ -222,13 +239,18 @@ class RollingEngine:
             if not was_drafted:
                 return
 
-    def _fail(self, request_id: str, error: Exception) -> ErrorEvent:
+    def _fail(self, request: Request, error: Exception) -> ErrorEvent:
         if not (refused := isinstance(error, RequestError)):
-            logger.error("Generation %s failed", request_id, exc_info=error)
-        self._drop(request_id)
-        return ErrorEvent(request_id, describe(error), refused)
+            logger.error("Request %s failed", request.caller or request.id, exc_info=error)
+        self._drop(request.id)
+        if is_out_of_memory(error):
+            message = f"{describe(error)}. Send a shorter prompt, or ask for fewer tokens"
+            return ErrorEvent(request.id, message, cause="out_of_memory")
+        cause = error.cause if isinstance(error, RequestError | GenerationError) else "generation"
+        return ErrorEvent(request.id, describe(error), refused, cause)
 
     def _drop(self, request_id: str) -> None:
         self._compiling.pop(request_id, None)
         self._live.pop(request_id, None)
+        self._recovery.forget(request_id)
         self._scheduler.remove(request_id)

@@ -36,6 +36,8 @@ class Sampler:
             or constraint
         )
         self.num_generated = 0
+        for token_id in request.generated:
+            self._follow(token_id)
 
     def sample(self, logits: Logits) -> tuple[int, Score | None]:
         """The next token, and its score if the request wants it."""
@@ -48,11 +50,7 @@ class Sampler:
                 token = _draw(weights(scores, params), _uniform(params.seed, self.num_generated))
             elif scores is not logits:
                 token = int(scores.argmax())
-        self._counts[token] += 1
-        self.num_generated += 1
-        for follower in (self._ngrams, self._constraint):
-            if follower:
-                follower.push(token)
+        self._follow(token)
         return token, score(logits, token, request.top_logprobs) if request.logprobs else None
 
     def draw(self) -> Draw | None:
@@ -71,6 +69,13 @@ class Sampler:
         if not math.isfinite(drawn.logprob):
             raise _broken("NaN or infinity")
         return drawn.token_id, Score(drawn.logprob) if self._request.logprobs else None
+
+    def _follow(self, token_id: int) -> None:
+        self._counts[token_id] += 1
+        self.num_generated += 1
+        for follower in (self._ngrams, self._constraint):
+            if follower:
+                follower.push(token_id)
 
     def _penalised(self, logits: Logits) -> Scores:
         params, scores = self._request.sampling, logits.astype(np.float64)

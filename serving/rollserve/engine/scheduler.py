@@ -10,6 +10,9 @@ from dataclasses import dataclass, field, replace
 
 from rollserve.engine.block_pool import BlockPool, block_hash
 from rollserve.engine.runner import PENDING, Chunk
+from rollserve.vitals import Vitals
+
+_STEPS_BEFORE_WIDENING = 128
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class _Sequence:
     adapter: bytes
     scoring: bool  # every token's logits are wanted, until the first is sampled
     num_computed: int = 0
+    is_new: bool = True
     num_offered: int = 0  # blocks, to the prefix cache
     draft: Sequence[int] = ()
     block_table: list[int] = field(default_factory=list)
@@ -47,7 +51,9 @@ class Scheduler:
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
-        self.config = config
+        self.config = self._widest = config
+        self._steps_at_width = 0
+        self._num_cached = self._num_preempted = 0
         self.pool = BlockPool(config.num_blocks)
         self._waiting: OrderedDict[str, _Sequence] = OrderedDict()
         self._running: dict[str, _Sequence] = {}
@@ -55,13 +61,30 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
+    def vitals(self) -> Vitals:
+        blocks = self.config.num_blocks
+        return Vitals(
+            len(self._running),
+            len(self._waiting),
+            blocks - self.pool.num_free,
+            blocks,
+            self._num_cached,
+            self._num_preempted,
+        )
+
     def add(
-        self, sequence_id: str, prompt: Sequence[int], adapter: bytes = b"", scoring: bool = False
+        self,
+        sequence_id: str,
+        prompt: Sequence[int],
+        adapter: bytes = b"",
+        scoring: bool = False,
+        generated: Sequence[int] = (),
     ) -> None:
         """The caller sees to it that the sequence, at its longest, fits the cache alone."""
         self._waiting[sequence_id] = _Sequence(
-            sequence_id, list(prompt), len(prompt), adapter, scoring
+            sequence_id, [*prompt, *generated], len(prompt), adapter, scoring and not generated
         )
+        self._waiting[sequence_id].is_new = not generated
 
     def append(self, sequence_id: str, token_id: int, was_drafted: bool = False) -> None:
         """A token that the last step had as a draft is in the cache already."""
@@ -83,11 +106,27 @@ class Scheduler:
         self._waiting.pop(sequence_id, None)
         if sequence := self._running.pop(sequence_id, None):
             self.pool.release(sequence.block_table)
+            # Only as sequences end, so that widening and failing again cannot starve them all.
+            if self.config != self._widest and self._steps_at_width >= _STEPS_BEFORE_WIDENING:
+                self.narrow(2 * self.config.max_batch_size, 2 * self.config.token_budget)
+
+    def narrow(self, batch_size: int, token_budget: int) -> None:
+        """After `rewind`: take smaller steps. They double again as sequences end."""
+        self._steps_at_width = 0
+        self.config = replace(
+            self._widest,
+            max_batch_size=min(batch_size, self._widest.max_batch_size),
+            token_budget=min(token_budget, self._widest.token_budget),
+        )
+
+    def widen(self) -> None:
+        self.config = self._widest
 
     def schedule(self) -> list[Chunk]:
         """Plan a step, and count its tokens as computed. If it then fails, call `rewind`."""
         plan: list[Chunk] = []
         budget = self.config.token_budget
+        self._steps_at_width += 1
         for sequence in list(self._running.values()):
             if not self._grow(sequence):
                 break
@@ -141,6 +180,7 @@ class Scheduler:
 
     def _preempt_newest(self) -> None:
         _, sequence = self._running.popitem()
+        self._num_preempted += 1
         self.pool.release(sequence.block_table)
         self._waiting[sequence.id] = sequence
         self._waiting.move_to_end(sequence.id, last=False)
@@ -159,6 +199,8 @@ class Scheduler:
             return None
         sequence.block_table, sequence.num_offered = blocks, len(hits)
         sequence.num_computed = len(hits) * self.config.block_size
+        self._num_cached += min(sequence.num_computed, sequence.prompt_length) * sequence.is_new
+        sequence.is_new = False
         self._running[sequence.id] = self._waiting.pop(sequence.id)
         return sequence
 

@@ -19,10 +19,20 @@ class Transcript:
         self._detokenizer = Detokenizer(tokenizer, request.context)
         self._held: list[TokenEvent] = []
         self._num_tokens = 0
+        self._num_repeated = len(request.generated)  # events that went out from an earlier engine
         self.prompt_scores: list[Score] = []
+        self.began: float | None = None
+        for token_id in request.generated:
+            self.push(token_id)
 
     def push(self, token_id: int, score: Score | None = None) -> list[TokenEvent]:
         """The events that can go out now. The reply is over if the last has a finish reason."""
+        events = self._push(token_id, score)
+        new = events[self._num_repeated :]
+        self._num_repeated -= len(events) - len(new)
+        return new
+
+    def _push(self, token_id: int, score: Score | None) -> list[TokenEvent]:
         request = self._request
         self._num_tokens += 1
         reason: FinishReason | None = None
@@ -33,10 +43,8 @@ class Transcript:
         silent = reason == "eos_token" or (reason and not request.include_stop)
         text = "" if silent else self._detokenizer.push(token_id)
         special = token_id in self._special_ids
-        prompt_scores = self.prompt_scores if self._num_tokens == 1 else ()
-        self._held.append(
-            TokenEvent(request.id, token_id, text, score, special, None, prompt_scores)
-        )
+        first = (self.prompt_scores, self.began) if self._num_tokens == 1 else ((), None)
+        self._held.append(TokenEvent(request.id, token_id, text, score, special, None, *first))
 
         held_text = "".join(event.text for event in self._held)
         if (cut := self._find_stop(held_text, len(text))) is not None:

@@ -28,6 +28,7 @@ class Tokenizer:
         starts = (i for i in range(len(framed)) if framed[i : i + len(bare)] == bare)
         self._num_leading = next(starts, 0)
         self._letter = bare[-1:]
+        self.letter = bare[-1] if bare else 0  # a token that any model has met
         self.piece = lru_cache(maxsize=1 << 16)(self._piece)
 
     def encode(self, text: str, limit: int, framed: bool = True) -> list[int] | None:

@@ -7,8 +7,12 @@ from typing import Literal, NamedTuple, Protocol, runtime_checkable
 from uuid import uuid4
 
 from rollserve.engine.tokenizer import Tokenizer
+from rollserve.errors import Cause
+from rollserve.vitals import Vitals
 
-FinishReason = Literal["length", "eos_token", "stop_sequence"]
+FinishReason = Literal["length", "eos_token", "stop_sequence", "time_budget"]
+
+NO_TOKEN = -1  # in an event that only ends a reply
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,9 @@ class Request:
     grammar: Grammar | None = None
     adapter: Adapter | None = None
     continues_prompt: bool = True  # an encoder-decoder model's reply is a text of its own
+    generated: Sequence[int] = ()  # by an earlier engine. The events begin after these
     id: str = field(default_factory=lambda: uuid4().hex)
+    caller: str = ""  # the HTTP request's id, for the log
 
     @property
     def context(self) -> Sequence[int]:
@@ -92,6 +98,7 @@ class TokenEvent:
     special: bool = False
     finish_reason: FinishReason | None = None  # set on a request's last event
     prompt_scores: Sequence[Score] = ()  # on its first, for each prompt token but the first
+    began: float | None = field(default=None, compare=False)  # on its first: when work on it did
 
     @property
     def logprob(self) -> float | None:
@@ -105,6 +112,7 @@ class ErrorEvent:
     request_id: str
     message: str
     refused: bool = False  # the fault is in the request
+    cause: Cause = "generation"
 
 
 Event = TokenEvent | ErrorEvent
@@ -119,5 +127,8 @@ class Engine(Protocol):
 
     def events(self) -> list[Event] | None:
         """Wait for the next step's events. None once the engine is closed."""
+
+    def vitals(self) -> Vitals:
+        """From any thread, even while a step is stuck."""
 
     def close(self) -> None: ...

@@ -29,13 +29,13 @@ def to_nd_list(np_list: Iterable[Any]) -> bytearray:
 def from_nd_list(encoded: bytes | bytearray) -> list[NDArray[Any]]:
     """Reads an .npz or an .npy too, but never a pickle."""
     stream = io.BytesIO(encoded)
-    if encoded.startswith(b"PK"):
-        return list(np.load(stream).values())
-    if encoded.startswith(b"\x93NUMPY"):
-        return [np.load(stream)]
     try:
+        if encoded.startswith(b"PK"):
+            return [np.asarray(array) for array in np.load(stream).values()]
+        if encoded.startswith(b"\x93NUMPY"):
+            return [np.load(stream)]
         return [_read_array(stream) for _ in range(*_read(stream, "i"))]
-    except (struct.error, TypeError, ValueError) as error:
+    except Exception as error:  # zipfile and NumPy have a dozen kinds between them
         raise ValueError(f"the data is not a whole NDList, .npz or .npy: {error}") from None
 
 

@@ -5,27 +5,53 @@ call that is waiting for the engine: it gives up the handler lock, and takes it 
 """
 
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from rollserve.errors import CancelledError
+from rollserve.errors import CancelledError, Cause
 
 
 class EarlyFailureError(Exception):
     """A deferred body failed before its first byte, so the status can still say so."""
 
-    def __init__(self, code: int, body: bytes, content_type: str = "application/json") -> None:
+    def __init__(self, code: int, body: bytes, content_type: str, cause: Cause) -> None:
         super().__init__(body.decode())
+        self.cause = cause
         self.content_type = content_type
         self.code = code
         self.body = body
 
 
+class HandlerLock:
+    """It knows how long its holder has gone without a sign of life."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.busy_since: float | None = None
+
+    def acquire(self) -> None:
+        self._lock.acquire()
+        self.touch()
+
+    def touch(self) -> None:
+        self.busy_since = time.monotonic()
+
+    def release(self) -> None:
+        self.busy_since = None
+        self._lock.release()
+
+
 class Turn:
     """One call's hold on the handler lock, and its means of being cancelled."""
 
-    def __init__(self, handler_lock: threading.Lock) -> None:
+    def __init__(self, handler_lock: HandlerLock, call_id: str = "", arrived: float = 0) -> None:
+        """A turn that a batch shares is no one call's."""
+        self.call_id = call_id
+        self.arrived = arrived
+        self.trail: Sequence[bytes] | None = None  # for a call that another worker may take over
+        self.cause: Cause | None = None  # of a failure that the status came too early to show
         self._handler_lock = handler_lock
         self._interrupt: Callable[[], None] | None = None
         self.held = False
@@ -35,6 +61,10 @@ class Turn:
     def take(self) -> None:
         self._handler_lock.acquire()
         self.held = True
+
+    def touch(self) -> None:
+        if self.held:
+            self._handler_lock.touch()
 
     def give_up(self) -> None:
         if self.held:
@@ -63,6 +93,16 @@ class Turn:
 
 
 current_turn: ContextVar[Turn | None] = ContextVar("current_turn", default=None)
+
+
+def current_call_id() -> str:
+    return turn.call_id if (turn := current_turn.get()) else ""
+
+
+def show_life() -> None:
+    """From long work of ours that keeps its turn, and would otherwise be taken for a stall."""
+    if turn := current_turn.get():
+        turn.touch()
 
 
 @contextmanager

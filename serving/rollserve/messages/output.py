@@ -7,6 +7,8 @@ from rollserve.messages import records
 from rollserve.messages.deferred import DeferredBody, EarlyFailureError
 from rollserve.messages.pair_list import PairList, body_of
 
+CAUSE = "x-rollserve-cause"  # the property that tells the front why a request failed
+
 
 def as_bytes(value: Any) -> bytes:
     """Text and bytes as they are, and anything else as JSON."""
@@ -90,7 +92,7 @@ class Output:
     def _fail(self, failure: EarlyFailureError) -> None:
         self.code, self.stream_content = failure.code, None
         self.content = PairList(["data"], [failure.body])
-        self.add_property("Content-Type", failure.content_type)
+        self.add_property("Content-Type", failure.content_type).add_property(CAUSE, failure.cause)
 
     def read(self) -> bytes:
         """The body, unless it is a stream of the handler's own. Waits for a deferred one."""

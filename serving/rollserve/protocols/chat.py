@@ -75,7 +75,7 @@ class ChatExchange(OpenAiExchange):
         return [{"index": r.index, **opening} for r in self.replies if len(self.replies) > 1]
 
     def choice_in_chunk(self, reply: Reply, event: TokenEvent) -> dict[str, Any]:
-        role = {"role": "assistant"} if len(reply.events) == len(self.replies) == 1 else {}
+        role = {"role": "assistant"} if reply.has_just_begun and len(self.replies) == 1 else {}
         delta = self._delta(reply, [event]) or {"content": ""}
         return {"delta": role | delta, **self._ending(reply, [event])}
 
@@ -90,16 +90,17 @@ class ChatExchange(OpenAiExchange):
         delta: dict[str, Any] = {}
         for piece in self._readers[reply.index].feed(text, reply.finish_reason is not None):
             if piece.kind in ("name", "arguments"):
-                self._add_to_calls(delta.setdefault("tool_calls", []), piece, reply.index)
+                self._add_to_calls(delta.setdefault("tool_calls", []), piece, reply)
             else:
                 delta[piece.kind] = delta.get(piece.kind, "") + piece.text
         return delta
 
-    def _add_to_calls(self, calls: list[dict[str, Any]], piece: Piece, choice: int) -> None:
+    def _add_to_calls(self, calls: list[dict[str, Any]], piece: Piece, reply: Reply) -> None:
+        choice = reply.index
         if piece.kind == "name":
             call = {
                 "index": self._num_named[choice],
-                "id": call_id(self._template),
+                "id": call_id(self._template, reply.request.id, self._num_named[choice]),
                 "type": "function",
             }
             calls.append(call | {"function": {"name": piece.text, "arguments": ""}})

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from rollserve.engine.detokenizer import Detokenizer
-from rollserve.engine.types import Score, TokenEvent
+from rollserve.engine.types import NO_TOKEN, Score, TokenEvent
 from rollserve.errors import RequestError
 from rollserve.protocols.exchange import Exchange, Reply
 from rollserve.protocols.openai import OpenAiBody, OpenAiExchange
@@ -87,10 +87,11 @@ class CompletionExchange(OpenAiExchange):
         return self._choice(reply, reply.events, self.body.echo)
 
     def choice_in_chunk(self, reply: Reply, event: TokenEvent) -> dict[str, Any]:
-        return self._choice(reply, [event], self.body.echo and len(reply.events) == 1)
+        return self._choice(reply, [event], self.body.echo and reply.has_just_begun)
 
     def _choice(self, reply: Reply, events: list[TokenEvent], echo: bool) -> dict[str, Any]:
-        events = events[: self.body.max_tokens]  # with 0, one was generated all the same
+        # With max_tokens=0, one was generated all the same.
+        events = [event for event in events[: self.body.max_tokens] if event.token_id != NO_TOKEN]
         return {
             "text": (reply.prompt if echo else "") + "".join(event.text for event in events),
             "logprobs": None if self.body.logprobs is None else self._logprobs(reply, events, echo),

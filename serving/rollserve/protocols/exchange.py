@@ -1,5 +1,7 @@
 """What every protocol is: a parser of one body, and a writer of its reply."""
 
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +11,15 @@ from rollserve import framing
 from rollserve.config.settings import Settings
 from rollserve.dialects import Dialect, dialect_of, error_record
 from rollserve.engine.tokenizer import Tokenizer
-from rollserve.engine.types import Adapter, ModelCard, Request, Score, TokenEvent
+from rollserve.engine.types import (
+    NO_TOKEN,
+    Adapter,
+    FinishReason,
+    ModelCard,
+    Request,
+    Score,
+    TokenEvent,
+)
 from rollserve.errors import RequestError, UnknownAdapterError, some
 from rollserve.messages.request_io import Token
 
@@ -74,15 +84,18 @@ class Reply:
     prompt: str
     index: int  # among all of its exchange's
     tokenizer: Tokenizer
-    events: list[TokenEvent] = field(default_factory=list)
+    events: list[TokenEvent] = field(default_factory=list)  # those that have a token
+    finish_reason: FinishReason | None = None
+    has_just_begun: bool = False  # its latest event, with a token or not, is its first
 
     @property
     def text(self) -> str:
         return "".join(event.text for event in self.events)
 
     @property
-    def finish_reason(self) -> str | None:
-        return self.events[-1].finish_reason if self.events else None
+    def was_cut(self) -> bool:
+        """Then a reply says so unasked, or half of one would pass for the whole."""
+        return self.finish_reason == "time_budget"
 
     @property
     def logprob(self) -> float:
@@ -90,7 +103,7 @@ class Reply:
 
     @property
     def mean_logprob(self) -> float:
-        return self.logprob / len(self.events)
+        return self.logprob / len(self.events) if self.events else -math.inf
 
     @property
     def seed(self) -> int | None:
@@ -100,7 +113,7 @@ class Reply:
     @property
     def prompt_scores(self) -> list[Score | None]:
         """Nothing predicts the first token, or any that an encoder reads."""
-        scores = self.events[0].prompt_scores
+        scores = self.events[0].prompt_scores if self.events else ()
         return [*[None] * (len(self.request.prompt) - len(scores)), *scores]
 
     def prompt_tokens(self) -> list[Token]:
@@ -129,6 +142,7 @@ class Exchange(ABC):
         self.may_stream = may_stream
         self.dialect: Dialect = dialect_of(route, served.settings.profile)
         self.replies: list[Reply] = []
+        self.created = int(time.time())
         self.content_type = framing.JSON  # a stream's, unless it is plain JSON
         self.headers: dict[str, str] = {}  # which an unstreamed reply may add to until it is whole
 
@@ -166,7 +180,10 @@ class Exchange(ABC):
     def follow(self, events: Iterable[TokenEvent]) -> Iterator[tuple[Reply, TokenEvent]]:
         by_id = {reply.request.id: reply for reply in self.replies}
         for event in events:
-            (reply := by_id[event.request_id]).events.append(event)
+            reply = by_id[event.request_id]
+            reply.finish_reason, reply.has_just_begun = event.finish_reason, not reply.events
+            if event.token_id != NO_TOKEN:
+                reply.events.append(event)
             yield reply, event
 
     def gather(self, events: Iterable[TokenEvent]) -> None:

@@ -13,7 +13,7 @@ from rollserve.engine.types import TokenEvent
 from rollserve.errors import GenerationError, RequestError, describe
 from rollserve.framing import COMPACT
 from rollserve.messages import Input
-from rollserve.messages.deferred import users_turn
+from rollserve.messages.deferred import current_call_id, users_turn
 from rollserve.messages.output import as_bytes
 from rollserve.messages.request_io import Sequence, TextGenerationOutput, TextInput
 from rollserve.protocols.completions import CompletionExchange
@@ -101,13 +101,13 @@ def format_output(
 
 
 @contextmanager
-def _calling(which: str, failure: type[Exception]) -> Iterator[None]:
+def _calling(which: str, failure: type[RequestError | GenerationError]) -> Iterator[None]:
     with users_turn():
         try:
             yield
         except Exception as error:
-            logger.exception("The %s formatter failed", which)
-            raise failure(f"The {which} formatter failed: {describe(error)}") from None
+            logger.exception("The %s formatter failed on request %s", which, current_call_id())
+            raise failure(f"The {which} formatter failed: {describe(error)}", "formatter") from None
 
 
 def _outputs(

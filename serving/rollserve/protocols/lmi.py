@@ -84,7 +84,7 @@ class LmiExchange(InputsExchange):
         yield self.document(results)
 
     def best(self, group: list[Reply]) -> list[Reply]:
-        return sorted(group, key=lambda reply: -reply.logprob)[: self.parameters.n]
+        return sorted(group, key=lambda r: (r.was_cut, -r.logprob))[: self.parameters.n]
 
     def document(self, results: list[Any]) -> bytes:
         listed = self.is_list or self.tgi_compat
@@ -97,7 +97,7 @@ class LmiExchange(InputsExchange):
             line["top_tokens"] = self.tokens(reply.top_tokens(event.score))
         if event.finish_reason:
             line["generated_text"] = self.generated_text(reply)
-            if self.wants_details:
+            if self.wants_details or reply.was_cut:
                 line["details"] = {**_ending(reply), "inputs": reply.prompt, **self._prefill(reply)}
         return line
 
@@ -112,7 +112,7 @@ class LmiExchange(InputsExchange):
             ]
             details = {"inputs": best.prompt, **_ending(best), **tokens}
             result["details"] = details | {"best_of_sequences": sequences}
-        elif self.wants_details:
+        elif self.wants_details or best.was_cut:
             result["details"] = {**_ending(best), "inputs": best.prompt, **tokens}
         return result
 

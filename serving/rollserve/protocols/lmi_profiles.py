@@ -25,7 +25,7 @@ class OutputsExchange(LmiExchange):
             return
         for reply, event in self.follow(events):
             texts = [event.text if other is reply else "" for other in self.replies]
-            yield json.dumps({"outputs": texts}).encode() + b"\n"
+            yield json.dumps({"outputs": texts, **_cut(reply)}).encode() + b"\n"
 
 
 class DynamicExchange(OutputsExchange):
@@ -41,7 +41,7 @@ class DynamicExchange(OutputsExchange):
         return framing.JSON_LINES if stream or always else framing.JSON
 
     def result(self, replies: list[Reply]) -> Any:
-        texts = [{"generated_text": self.generated_text(reply)} for reply in replies]
+        texts = [{"generated_text": self.generated_text(r), **_cut(r)} for r in replies]
         return texts if len(texts) > 1 else texts[0]
 
     def document(self, results: list[Any]) -> bytes:
@@ -71,7 +71,7 @@ class AsyncExchange(LmiExchange):
 
     def line(self, reply: Reply, event: TokenEvent) -> dict[str, Any]:
         details = None
-        if event.finish_reason and self.wants_details:
+        if event.finish_reason and (self.wants_details or reply.was_cut):
             details = {
                 "finish_reason": _finish_reason(reply),
                 "seed": reply.seed,
@@ -88,7 +88,7 @@ class AsyncExchange(LmiExchange):
     def result(self, replies: list[Reply]) -> Any:
         reply = replies[0]
         result: dict[str, Any] = {"generated_text": self.generated_text(reply)}
-        if self.wants_details:
+        if self.wants_details or reply.was_cut:
             result["details"] = {
                 "finish_reason": _finish_reason(reply),
                 "generated_tokens": len(reply.events),
@@ -101,5 +101,9 @@ class AsyncExchange(LmiExchange):
         return result
 
 
-def _finish_reason(reply: Reply) -> str:
-    return "length" if reply.finish_reason == "length" else "stop"
+def _cut(reply: Reply) -> dict[str, Any]:
+    return {"finish_reason": reply.finish_reason} if reply.was_cut else {}
+
+
+def _finish_reason(reply: Reply) -> str | None:
+    return "stop" if reply.finish_reason in ("eos_token", "stop_sequence") else reply.finish_reason

@@ -1,6 +1,5 @@
 """What OpenAI's chat and completions share, with the parameters that vLLM made customary."""
 
-import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
@@ -51,7 +50,7 @@ class OpenAiExchange(Exchange):
         return []
 
     def open(self, body: OpenAiBody) -> None:
-        self.body, self.groups, self._created = body, [], int(time.time())
+        self.body, self.groups = body, []
         if body.stream:
             # SageMaker's clients for LMI read lines of JSON; all others read server-sent events.
             self.stream_as(framing.SSE if self._is_sse() else framing.JSON_LINES)
@@ -93,7 +92,9 @@ class OpenAiExchange(Exchange):
         yield self._record(choices) | self._usage()
 
     def finish_reason(self, reply: Reply) -> str | None:
-        return reply.finish_reason and ("length" if reply.finish_reason == "length" else "stop")
+        return (
+            "stop" if reply.finish_reason in ("eos_token", "stop_sequence") else reply.finish_reason
+        )
 
     def _is_sse(self) -> bool:
         return self.route != "/invocations" or self.served.settings.profile == "tgi"
@@ -115,7 +116,7 @@ class OpenAiExchange(Exchange):
         return {
             "id": f"{self.id_prefix}-{self.replies[0].request.id}",
             "object": self.objects[self.streams],
-            "created": self._created,
+            "created": self.created,
             "model": self.adapter or next(iter(self._adapter_names), "") or self.served.card.name,
             "system_fingerprint": _FINGERPRINT,
             "choices": choices,

@@ -1,6 +1,8 @@
 """From a body's bytes to the protocol that it is in."""
 
 import json
+import re
+from itertools import accumulate
 from typing import Any
 
 from rollserve.dialects import Profile
@@ -12,6 +14,10 @@ from rollserve.protocols.lmi import LmiExchange
 from rollserve.protocols.lmi_profiles import AsyncExchange, DynamicExchange, OutputsExchange
 from rollserve.protocols.tgi import TgiExchange, TokenizeExchange
 
+MAX_DEPTH = 128
+MAX_VALUES = 2_000_000
+
+_DEEPER = {"[": 1, "{": 1, "]": -1, "}": -1}
 _EXAMPLE = '{"inputs": "Hello"}'
 
 _FOR_INPUTS: dict[Profile, type[Exchange]] = {
@@ -36,13 +42,27 @@ def read_json(data: bytes | bytearray, is_text: bool) -> Any:
         text = data.decode(json.detect_encoding(data))
         if is_text and not text.lstrip().startswith("{"):
             return {"inputs": text}
+        _check_size(text)
         return json.loads(text)
     except UnicodeDecodeError as error:
         raise RequestError(f"The body is not UTF-8, at byte {error.start}. Encode it so") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         several = isinstance(error, json.JSONDecodeError) and error.msg == "Extra data"
         remedy = "Send JSON Lines as application/jsonlines" if several else f"Send, say, {_EXAMPLE}"
         raise RequestError(f"The body is not JSON: {error}. {remedy}") from None
+
+
+def _check_size(text: str) -> None:
+    """Before parsing, which takes fifty bytes for each value, and stops every other thread."""
+    if len(text) <= MAX_VALUES and text.count("[") + text.count("{") <= MAX_DEPTH:
+        return
+    pieces = text.replace("\\\\", "").replace('\\"', "").split('"', 4 * MAX_VALUES)
+    frame = "".join(pieces[::2])  # all that is not in a string
+    if len(pieces) > 4 * MAX_VALUES or sum(map(frame.count, ",[{")) > MAX_VALUES:
+        raise RequestError(f"The body should have at most {MAX_VALUES} values. Send it in parts")
+    brackets = re.sub(r"[^][{}]+", "", frame)[: 2 * MAX_VALUES]
+    if max(accumulate(map(_DEEPER.__getitem__, brackets)), default=0) > MAX_DEPTH:
+        raise RequestError(f"The body is nested too deeply: over {MAX_DEPTH} levels. Flatten it")
 
 
 def read_body(data: bytes | bytearray, is_text: bool) -> dict[str, Any]:

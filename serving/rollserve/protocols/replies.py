@@ -45,6 +45,7 @@ class Details(Shape):
 class Generated(Shape):
     generated_text: str
     details: Details | None = None
+    finish_reason: Literal["time_budget"] | None = None
 
 
 class TokenRecord(Shape):
@@ -59,6 +60,7 @@ class TokenRecord(Shape):
 
 class Outputs(Shape):
     outputs: list[str]
+    finish_reason: Literal["time_budget"] | None = None
 
 
 class Span(Shape):
@@ -98,7 +100,7 @@ class CompletionChoice(Shape):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Literal["stop", "length", "time_budget"] | None
 
 
 class Completion(_Envelope):
@@ -164,17 +166,21 @@ class Embeddings(Shape):
     usage: Usage
 
 
-class LmiError(Shape):
+class _Error(Shape):
+    request_id: str = ""  # unless it only refuses what was sent
+
+
+class LmiError(_Error):
     code: int
     error: str = ""
     type: str = ""
     message: str = ""
 
 
-class TgiError(Shape):
+class TgiError(_Error):
     error: str
     error_type: str
 
 
-class OpenAiError(Shape):
+class OpenAiError(_Error):
     error: dict[Literal["message", "type", "param", "code"], Any]

@@ -20,9 +20,11 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from rollserve import framing
 from rollserve.config.settings import Settings
 from rollserve.dialects import error_record
-from rollserve.errors import GenerationError, RequestError, describe
+from rollserve.errors import Cause, GenerationError, RequestError, describe, is_out_of_memory
 from rollserve.messages import Input, Output
+from rollserve.messages.deferred import show_life
 from rollserve.messages.input import ROUTE
+from rollserve.messages.output import CAUSE
 from rollserve.protocols.completions import Prompts
 from rollserve.protocols.lines import as_line, is_lines, split_lines
 from rollserve.protocols.parse import read_json
@@ -145,13 +147,15 @@ class TaskResponder:
                 jobs[0].outcome = error
             else:
                 logger.exception("The model failed on a request")
-                jobs[0].outcome = GenerationError(describe(error))
+                cause: Cause = "out_of_memory" if is_out_of_memory(error) else "generation"
+                jobs[0].outcome = GenerationError(describe(error), cause)
             return
         remaining = iter(results)
         for job in jobs:
             job.outcome = list(islice(remaining, len(job.items)))
 
     def _job(self, request: Input) -> Job:
+        show_life()
         try:
             return self._parse(request.get_property(ROUTE) or "/invocations", _read(request))
         except RequestError as error:
@@ -250,4 +254,7 @@ def _reply(request: Input, job: Job) -> Output:
     except (RequestError, GenerationError, ValueError) as error:  # the last is JSON's, for a NaN
         is_openai = (request.get_property(ROUTE) or "").startswith("/v1/")
         code, record = error_record("openai" if is_openai else "dynamic", error)
+        output.add_property(CAUSE, getattr(error, "cause", "generation"))
+        if not isinstance(error, RequestError):
+            record["request_id"] = request.get_property("requestId") or ""
         return output.set_code(code).add(framing.frame(record, framing.JSON, framing.COMPACT))

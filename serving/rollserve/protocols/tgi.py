@@ -80,7 +80,7 @@ class TgiExchange(InputsExchange):
         self.gather(events)
         best, *others = sorted(self.replies, key=lambda reply: -reply.mean_logprob)
         result: dict[str, Any] = {"generated_text": self.generated_text(best)}
-        if self._wants_details:
+        if self._wants_details or best.was_cut:
             result["details"] = self._details(best)
             if others:
                 result["details"]["best_of_sequences"] = [
@@ -96,7 +96,7 @@ class TgiExchange(InputsExchange):
         record |= {"generated_text": None, "details": None}
         if event.finish_reason:
             record["generated_text"] = self.generated_text(reply)
-            if self._wants_details:
+            if self._wants_details or reply.was_cut:
                 record["details"] = {**_ending(reply), "input_length": len(reply.request.prompt)}
         return record
 
@@ -118,7 +118,7 @@ class TgiExchange(InputsExchange):
             "total-time": round(total),
             "validation-time": round(total - inference),
             "inference-time": round(inference),
-            "time-per-token": round(inference / len(reply.events)),
+            "time-per-token": round(inference / (len(reply.events) or 1)),
             "prompt-tokens": len(reply.request.prompt),
             "generated-tokens": len(reply.events),
         }

@@ -1,6 +1,6 @@
 """The tools that a chat offers, and how a reply is made to call them."""
 
-import secrets
+import hashlib
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -115,7 +115,9 @@ def _detect(template: str) -> str:
     )
 
 
-def call_id(template: str) -> str:
+def call_id(template: str, sequence_id: str, index: int) -> str:
+    """Not drawn at random, so that a worker which takes a stream over writes the same."""
+    digits = hashlib.blake2b(f"{sequence_id}:{index}".encode(), digest_size=16).hexdigest()
     if "[TOOL_CALLS]" in template:  # Mistral's refuses an id that is not nine letters or digits
-        return secrets.token_hex(5)[:9]
-    return f"chatcmpl-tool-{secrets.token_hex(16)}"
+        return digits[:9]
+    return f"chatcmpl-tool-{digits}"

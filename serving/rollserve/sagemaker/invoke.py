@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 from collections.abc import Iterator
 from itertools import chain, tee
@@ -13,6 +14,7 @@ from botocore.config import Config
 from botocore.exceptions import ClientError, EndpointConnectionError
 
 from rollserve import framing
+from rollserve.config import API_KEY
 from rollserve.errors import ToolError
 from rollserve.sagemaker.stream import records
 
@@ -32,6 +34,8 @@ def invoke(
         config = _CONFIG.merge(Config(signature_version=UNSIGNED))
         options, call["EndpointName"] = {"endpoint_url": url, "config": config}, "local"
         region = "us-east-1"
+        if key := os.getenv(API_KEY):
+            call["CustomAttributes"] = f"api_key={key.strip()}"
     else:
         options, call["EndpointName"] = {"config": _CONFIG}, target
     try:

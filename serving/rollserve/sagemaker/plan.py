@@ -97,6 +97,7 @@ class Plan:
         ours = {"MODEL_LOADING_TIMEOUT": str(self.startup_timeout)}
         if self.async_output:
             ours["SAGEMAKER_MAX_PAYLOAD_IN_MB"] = str(_ASYNC_PAYLOAD_MB)
+            ours["PREDICT_TIMEOUT"] = "3600"  # or a handler's long call would pass for a stall
         source: dict[str, Any] = {}
         if uri is None:
             ours["HF_MODEL_ID"] = self.model

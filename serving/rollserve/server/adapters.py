@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from contextlib import aclosing
+import time
 from typing import Annotated, Any
 from uuid import uuid4
 
@@ -13,7 +13,8 @@ from pydantic import BaseModel, Field, ValidationError
 from rollserve import wire
 from rollserve.config.adapters import Adapter
 from rollserve.server.errors import RefusalError
-from rollserve.server.invocation import first_reply, read_fields
+from rollserve.server.invocation import read_fields
+from rollserve.server.job import Job
 from rollserve.server.models import Models
 from rollserve.server.replica import Replica
 from rollserve.server.supervisor import Supervisor
@@ -69,7 +70,7 @@ def adapter_routes(models: Models) -> APIRouter:
                     await _call(supervisor, replica, f"{verb}_adapter", adapter)
                 except RefusalError as refusal:
                     if replica.worker:
-                        await replica.worker.stop(f"The worker was replaced ({refusal})")
+                        replica.worker.kill(f"was replaced ({refusal})")
         shown = request.headers.get(_ALIAS) or adapter.name
         return {"status": f"Adapter {shown} {verb.removesuffix('e')}ed"}
 
@@ -114,9 +115,9 @@ def _valid(fields: dict[str, Any]) -> Adapter:
 
 
 async def _call(supervisor: Supervisor, replica: Replica, function: str, adapter: Adapter) -> None:
-    call = wire.Call(str(uuid4()), adapter.properties(), [], function)
-    async with aclosing(supervisor.call(call, replica)) as messages:
-        reply = await first_reply(messages)
+    job = Job(wire.Call(str(uuid4()), adapter.properties(), [], function, time.monotonic()))
+    with supervisor.admit(), supervisor.running(job, replica):
+        reply = await job.head()
     if reply.code >= 300:
         try:
             reason = json.loads(reply.data)["error"]

@@ -6,16 +6,19 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
 from rollserve.config.settings import Settings
 from rollserve.dialects import dialect_of
 from rollserve.server import openapi
 from rollserve.server.adapters import adapter_routes
+from rollserve.server.door import Door, Visit
 from rollserve.server.errors import RefusalError
 from rollserve.server.invocation import Invocation, Reply
 from rollserve.server.management import model_routes
+from rollserve.server.metrics import metrics
 from rollserve.server.models import Models
 from rollserve.server.other_apis import openai_routes, tgi_info, tgi_routes
 from rollserve.server.runtime import TARGET_MODEL, runtime_routes
@@ -28,8 +31,9 @@ _HEALTH = {
 }
 
 
-def create_app(models: Models) -> FastAPI:
+def create_app(models: Models, api_key: str | None) -> FastAPI:
     app = FastAPI(title="rollserve", version=version("rollserve"), redoc_url=None)
+    app.add_middleware(Door, api_key)
 
     def invocation(request: Request, route: str) -> Response:
         name = request.query_params.get("model_name") or request.headers.get("model_name")
@@ -60,6 +64,12 @@ def create_app(models: Models) -> FastAPI:
             about | msgspec.to_builtins(report) | tgi_info(report, supervisor.deployment.settings)
         )
 
+    @app.get("/metrics", response_class=PlainTextResponse)
+    @app.get("/server/metrics", response_class=PlainTextResponse)
+    async def scrape() -> Response:
+        """For Prometheus. The second path is LMI's."""
+        return Response(metrics.exposition(models.gauges()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
     @app.get("/execution-parameters")
     async def execution_parameters() -> dict[str, Any]:
         """For Batch Transform. Megabytes of prompts in one call would outlast its time limit."""
@@ -84,21 +94,21 @@ def create_app(models: Models) -> FastAPI:
 
     @app.exception_handler(RefusalError)
     async def refuse(request: Request, error: RefusalError) -> Response:
+        Visit.of(request.scope).cause = error.cause
         return Reply.refusing(error, dialect_of(request.url.path, "rolling")).as_response()
 
     @app.exception_handler(RequestValidationError)
     async def bad_query(request: Request, error: RequestValidationError) -> Response:
         message = "; ".join(f"{detail['loc'][-1]}: {detail['msg']}" for detail in error.errors())
-        return Reply.refusing(RefusalError(400, "BadRequestException", message)).as_response()
+        return await refuse(request, RefusalError(400, "BadRequestException", message))
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         kind = "MethodNotAllowed" if error.status_code == 405 else "ResourceNotFound"
         message = f"There is no {request.method} {request.url.path}. /docs lists the routes."
-        refusal = RefusalError(error.status_code, f"{kind}Exception", message)
-        reply = Reply.refusing(refusal, dialect_of(request.url.path, "rolling"))
+        reply = await refuse(request, RefusalError(error.status_code, f"{kind}Exception", message))
         reply.headers.update(error.headers or {})
-        return reply.as_response()
+        return reply
 
     app.include_router(openai_routes(models, invocation))
     app.include_router(tgi_routes(models, invocation))

@@ -5,25 +5,55 @@ from typing import Any
 
 from rollserve import framing
 from rollserve.dialects import Dialect, openai_error, tgi_error
+from rollserve.errors import Cause
 
-_TGI = {503: (429, "overloaded"), 500: (500, "incomplete_generation")}
+_TGI = {
+    401: (401, "unauthorized"),
+    500: (500, "incomplete_generation"),
+    503: (429, "overloaded"),
+    504: (504, "incomplete_generation"),
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class RefusalError(Exception):
-    def __init__(self, code: int, kind: str, message: str) -> None:
+    def __init__(self, code: int, kind: str, message: str, cause: Cause = "bad_request") -> None:
         """`kind` is DJL's name for it."""
         super().__init__(message)
-        self.code, self.kind = code, kind
+        self.code, self.kind, self.cause = code, kind, cause
+
+    def record(self, dialect: Dialect) -> dict[str, Any]:
+        if dialect == "openai":
+            return openai_error(self.code, str(self))
+        if dialect == "tgi":
+            return tgi_error(_TGI[self.code][1] if self.code in _TGI else "validation", str(self))
+        return {"code": self.code, "type": self.kind, "message": str(self)}
 
     def written(self, dialect: Dialect = "rolling") -> tuple[int, dict[str, str], bytes]:
         """The status, headers and body."""
-        code, message = self.code, str(self)
-        record: dict[str, Any] = {"code": code, "type": self.kind, "message": message}
-        if dialect == "openai":
-            record = openai_error(code, message)
-        elif dialect == "tgi":
-            code, kind = _TGI.get(code, (code, "validation"))
-            record = tgi_error(kind, message)
-        retry = {"Retry-After": "1"} if self.code == 503 else {}
-        body = json.dumps(record, indent=2) + "\n"
-        return code, {"Content-Type": framing.JSON, **retry}, body.encode()
+        code = _TGI[self.code][0] if dialect == "tgi" and self.code in _TGI else self.code
+        body = json.dumps(self.record(dialect), indent=2) + "\n"
+        return code, {"Content-Type": framing.JSON, **_HEADERS.get(self.code, {})}, body.encode()
+
+
+class UnavailableError(RefusalError):
+    def __init__(self, message: str, cause: Cause = "unavailable") -> None:
+        super().__init__(503, "WlmCapacityException", message, cause)
+
+
+class BrokenReplyError(RefusalError):
+    """A request was accepted, and the rest of its reply will never come."""
+
+    def __init__(self, request_id: str, message: str, cause: Cause) -> None:
+        code, kind = (504, "TimeoutException") if cause == "timeout" else (500, "EngineException")
+        super().__init__(code, kind, message, cause)
+        self.request_id = request_id
+
+    def record(self, dialect: Dialect) -> dict[str, Any]:
+        return super().record(dialect) | {"request_id": self.request_id}
+
+    def last_record(self, dialect: Dialect) -> dict[str, Any]:
+        """For a stream, whose clients all look for an `error`."""
+        if "error" in (record := self.record(dialect)):
+            return record
+        return {"error": str(self), "code": self.code, "request_id": self.request_id}

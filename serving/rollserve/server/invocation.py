@@ -3,11 +3,10 @@
 import asyncio
 import json
 import re
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
-from uuid import uuid4
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
@@ -16,15 +15,15 @@ from starlette.types import Receive, Scope, Send
 from rollserve import framing, wire
 from rollserve.dialects import Dialect, dialect_of
 from rollserve.messages.input import ROUTE
-from rollserve.server.errors import RefusalError
-from rollserve.server.replica import UnavailableError
+from rollserve.server.door import CUSTOM_ATTRIBUTES, Visit
+from rollserve.server.errors import BrokenReplyError, RefusalError
+from rollserve.server.job import Job
 from rollserve.server.supervisor import Supervisor
-from rollserve.server.worker_process import BrokenReplyError, Messages
 
-_CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f]")
 _OUR_HEADERS = frozenset({"content-length", "transfer-encoding", "connection", "x-request-id"})
+_MAX_FIELDS_BYTES = 1 << 16
 
 
 @dataclass
@@ -60,48 +59,56 @@ class Invocation(Response):
     ) -> None:
         super().__init__()
         self._supervisor = supervisor
-        self._id = str(uuid4())
-        self._properties = {**_as_properties(headers), "requestId": self._id, ROUTE: route}
+        self._settings = settings = supervisor.deployment.settings
+        self._properties = {**_as_properties(headers), ROUTE: route}
         self._adapt = adapt
-        self._dialect = dialect_of(route, supervisor.deployment.settings.profile)
+        self._dialect = dialect_of(route, settings.profile)
+        self._writing_since: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        request, visit = Request(scope, receive), Visit.of(scope)
         try:
-            body = await read_body(request, self._supervisor.deployment.settings.max_request_size)
-        except ClientDisconnect:
-            return
+            with self._supervisor.admit() as hold:
+                patience = min(self._settings.stall_timeout, self._settings.predict_timeout)
+                body = await read_body(request, self._settings.max_request_size, patience, hold)
+                query = [(key, value.encode()) for key, value in request.query_params.multi_items()]
+                properties = self._properties | {"requestId": visit.id}
+                content = [*query, ("data", body)]
+                visit.job = Job(wire.Call(visit.id, properties, content, arrived=visit.arrived))
+                with self._supervisor.running(visit.job):
+                    await self._attend(visit.job, receive, send)
         except RefusalError as refusal:
+            visit.cause = refusal.cause
             await self._send(Reply.refusing(refusal, self._dialect), send)
-            return
-        query = [(key, value.encode()) for key, value in request.query_params.multi_items()]
-        call = wire.Call(self._id, self._properties, [*query, ("data", body)])
 
+    async def _attend(self, job: Job, receive: Receive, send: Send) -> None:
         # With the body read, the only thing left to receive is the client's departure.
-        answer, departure = (
-            asyncio.create_task(self._answer(call, send)),
-            asyncio.ensure_future(receive()),
-        )
+        tasks = asyncio.create_task(self._answer(job, send)), asyncio.ensure_future(receive())
+        (answer, departure), patience = tasks, self._settings.stall_timeout
         try:
-            await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
+            while not answer.done():
+                blocked = time.monotonic() - (self._writing_since or time.monotonic())
+                if departure.done() or blocked >= patience:
+                    job.cause = job.cause or ("disconnected" if departure.done() else "slow_client")
+                    return
+                await asyncio.wait(tasks, timeout=patience - blocked, return_when="FIRST_COMPLETED")
+            answer.result()
         finally:
             answer.cancel()
             departure.cancel()
-        if answer.done() and not answer.cancelled():
-            answer.result()
 
-    async def _answer(self, call: wire.Call, send: Send) -> None:
-        async with aclosing(self._supervisor.call(call)) as messages:
-            try:
-                reply = await first_reply(messages)
-            except RefusalError as refusal:
-                reply = Reply.refusing(refusal, self._dialect)
-            await self._send(reply, send)
+    async def _answer(self, job: Job, send: Send) -> None:
+        try:
+            head = await job.head()
+            reply = Reply(head.code, head.headers, head.data, job.rest() if head.more else None)
+        except RefusalError as refusal:
+            reply = Reply.refusing(refusal, self._dialect)
+        await self._send(reply, send)
 
     async def _send(self, reply: Reply, send: Send) -> None:
         if self._adapt:
             reply = await self._adapt(reply)
-        headers = [*_sendable(reply.headers.items()), (b"x-request-id", self._id.encode())]
+        headers = _sendable(reply.headers.items())
         if reply.code in (204, 304):  # which HTTP forbids a body
             reply = Reply(reply.code, {}, b"")
         elif reply.rest is None:
@@ -109,7 +116,9 @@ class Invocation(Response):
         await send({"type": "http.response.start", "status": reply.code, "headers": headers})
 
         async def write(data: bytes, more: bool = True) -> None:
+            self._writing_since = time.monotonic()
             await send({"type": "http.response.body", "body": data, "more_body": more})
+            self._writing_since = None
 
         if reply.rest is None:
             await write(reply.data, more=False)
@@ -120,45 +129,56 @@ class Invocation(Response):
             async for chunk in reply.rest:
                 await write(chunk)
         except BrokenReplyError as error:
-            last = framing.stream_error(str(error), 500, reply.headers)
+            last = framing.last_record(error.last_record(self._dialect), reply.headers)
         await write(last, more=False)
 
 
-async def first_reply(messages: Messages) -> Reply:
-    try:
-        head = await anext(messages)
-    except UnavailableError as error:
-        raise RefusalError(503, "WlmCapacityException", str(error)) from None
-    except BrokenReplyError as error:
-        raise RefusalError(500, "EngineException", str(error)) from None
-    assert isinstance(head, wire.Head)
-    rest = (part.data async for part in messages if part.data) if head.more else None
-    return Reply(head.code, head.headers, head.data, rest)
+async def read_body(
+    request: Request, limit: int, seconds: float, hold: Callable[[int], None] = lambda size: None
+) -> bytes:
+    """`hold` is told the size of each piece, and may refuse it."""
 
-
-async def read_body(request: Request, limit: int) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
+    def check(size: int) -> None:
+        if size > limit:
             message = f"The body is over the limit of {limit} bytes (max_request_size)."
             raise RefusalError(413, "BadRequestException", message)
-    return bytes(body)
+
+    async def read() -> bytes:
+        body = bytearray()
+        async for piece in request.stream():
+            body += piece
+            check(len(body))
+            hold(len(piece))
+        return bytes(body)
+
+    check(int(request.headers.get("content-length", 0)))
+    try:
+        return await asyncio.wait_for(read(), seconds)
+    except asyncio.TimeoutError:
+        message = f"The body did not arrive within {seconds:g} s. Send it faster, or in parts."
+        raise RefusalError(408, "TimeoutException", message, "slow_client") from None
+    except ClientDisconnect:
+        raise RefusalError(
+            400, "BadRequestException", "The body ends early.", "disconnected"
+        ) from None
 
 
 async def read_fields(request: Request) -> dict[str, Any]:
     """Of a management call, which LMI takes in the query and SageMaker sends as JSON."""
+    body = await read_body(request, _MAX_FIELDS_BYTES, seconds=60)
     try:
-        return {**request.query_params, **json.loads(await read_body(request, 1 << 16) or "{}")}
+        fields = {**request.query_params, **json.loads(body or "{}")}
+        json.dumps(fields, ensure_ascii=False).encode()  # which half of a surrogate pair fails
     except (ValueError, TypeError, RecursionError):
         message = "Give the fields in the query, or as a JSON object."
         raise RefusalError(400, "BadRequestException", message) from None
+    return fields
 
 
 def _as_properties(headers: Mapping[str, str]) -> dict[str, str]:
     """Headers in their usual capitals, which the HTTP server drops and handlers look them up by."""
     properties = {k.title().replace("Sagemaker", "SageMaker"): v for k, v in headers.items()}
-    pairs = (item.partition("=") for item in properties.get(_CUSTOM_ATTRIBUTES, "").split(";"))
+    pairs = (item.partition("=") for item in properties.get(CUSTOM_ATTRIBUTES, "").split(";"))
     return {key.strip(): value.strip() for key, equals, value in pairs if equals} | properties
 
 

@@ -48,6 +48,23 @@ class Models:
     def num_calls(self) -> int:
         return sum(supervisor.num_calls for supervisor in self._supervisors())
 
+    def gauges(self) -> dict[str, int]:
+        """Summed over the models."""
+        supervisors = self._supervisors()
+        replicas = [replica for supervisor in supervisors for replica in supervisor.replicas]
+        workers = [r.worker for r in replicas if r.worker and r.state == "serving"]
+        engines = [vitals for worker in workers for vitals in worker.pulse.engines]
+        rungs = [rung for s in supervisors if s.report for rung in s.report.rungs]
+        return {
+            "open_requests": self.num_calls,
+            "batch_size": sum(vitals.running for vitals in engines),
+            "waiting_sequences": sum(vitals.waiting for vitals in engines),
+            "kv_blocks_used": sum(vitals.blocks_used for vitals in engines),
+            "kv_blocks": sum(vitals.blocks for vitals in engines),
+            "workers": len(workers),
+            "fallbacks": sum(rung.result in ("failed", "crashed") for rung in rungs),
+        }
+
     def find(self, name: str | None = None) -> Supervisor:
         names = self.first.deployment.names if self.first else []
         if name in self.loaded:
@@ -72,8 +89,9 @@ class Models:
                 self.loaded[name] = loaded = await self._start(url, path)
             except StartupError as error:
                 logger.error("%s did not load: %s", name, error)
-                code = 507 if isinstance(error, NoMemoryError) else 400
-                raise RefusalError(code, "ModelException", str(error)) from None
+                if isinstance(error, NoMemoryError):
+                    raise RefusalError(507, "ModelException", str(error), "out_of_memory") from None
+                raise RefusalError(400, "ModelException", str(error)) from None
         # One whose workers keep dying is forgotten, so that its 404 has SageMaker load it anew.
         loaded.running.add_done_callback(lambda _: self._forget(name, loaded))
 
@@ -119,7 +137,7 @@ class Models:
         try:
             await ready.wait()
             if running.cancelled():
-                raise RefusalError(503, "ModelException", "The server is stopping.")
+                raise RefusalError(503, "ModelException", "The server is stopping.", "unavailable")
             if running.done():
                 running.result()
             self._require_memory(_cache_bytes(supervisor))

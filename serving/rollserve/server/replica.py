@@ -4,25 +4,24 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import aclosing
 from typing import Literal
 
-from rollserve import wire
+from rollserve.config.settings import Settings
 from rollserve.errors import StartupError
-from rollserve.server.worker_process import Messages, WorkerProcess
+from rollserve.server.docket import Docket
+from rollserve.server.metrics import metrics
+from rollserve.server.worker_process import WorkerProcess
 
 logger = logging.getLogger(__name__)
 
-# Seconds before each attempt to replace a dead worker. The count starts afresh only when one has
-# answered a request or lived a while, so that one which dies as it starts is not tried forever.
-_RESTART_DELAYS = (0, 1, 3)
+# Failures are counted until a worker has answered a request or lived a while. A death during a
+# request may be that request's doing, and a few of those must not take the model down for all.
+_MAX_FAILURES = 3
+_MAX_KILLS = 10
 _PROBATION_SECONDS = 60
+_RESTART_DELAYS = (0, 1, 3)  # seconds
 
 State = Literal["loading", "serving", "restarting", "failed"]
-
-
-class UnavailableError(Exception):
-    pass
 
 
 class Replica:
@@ -33,56 +32,46 @@ class Replica:
         self.state: State = "loading"
         self.environ = environ
         self.worker: WorkerProcess | None = None
-        self.num_calls = 0
+        self.docket = Docket()
         self._load = load
-        self._settled = asyncio.Event()  # clear during a restart, which requests wait out
+        self._failures = self._kills = 0
 
-    async def keep_alive(self) -> None:
+    async def keep_alive(self, settings: Settings) -> None:
         """Returns if its workers keep failing."""
-        delays = list(_RESTART_DELAYS)
+        is_first = True
         while worker := self.worker:
-            self.enter("serving")
-            began = time.monotonic()
-            await worker.relay()
-            self.enter("restarting")
-            logger.error("Worker %d %s", worker.pid, await worker.stop())
-            if worker.has_answered or time.monotonic() - began > _PROBATION_SECONDS:
-                delays = list(_RESTART_DELAYS)
-            await self._restart(delays)
+            self.state, began = "serving", time.monotonic()
+            self.docket.open(worker)
+            await worker.relay(self.docket.hear, settings)
+            self.state, fate = "restarting", await worker.stop()
+            logger.error("Worker %d %s", worker.pid, fate)
+            metrics.count("worker_restarts")
+            was_asked = self.docket.close(fate, worker.may_repeat)
+            if is_first or worker.has_answered or time.monotonic() - began > _PROBATION_SECONDS:
+                self._failures = self._kills = 0
+            else:
+                self._kills += was_asked
+                self._failures += not was_asked
+            is_first = False
+            await self._restart()
         logger.error("No worker will stay up. This copy of the model is given up.")
-        self.enter("failed")
+        self.state = "failed"
 
     async def stop(self) -> None:
-        self.enter("failed")
+        self.state = "failed"
+        for job in self.docket.give_up():
+            job.break_off("The server stopped during this request. Try again.", "unavailable")
         if self.worker:
-            await self.worker.stop("The server stopped")
+            await self.worker.stop()
 
-    async def call(self, call: wire.Call) -> Messages:
-        self.num_calls += 1
-        try:
-            await self._settled.wait()
-            if self.state != "serving" or self.worker is None:
-                raise UnavailableError("The worker died and will not start again. See the log.")
-            async with aclosing(self.worker.call(call)) as messages:
-                async for message in messages:
-                    yield message
-        finally:
-            self.num_calls -= 1
-
-    def enter(self, state: State) -> None:
-        self.state = state
-        if state == "restarting":
-            self._settled.clear()
-        else:
-            self._settled.set()
-
-    async def _restart(self, delays: list[int]) -> None:
-        while delays:
-            await asyncio.sleep(delays.pop(0))
+    async def _restart(self) -> None:
+        while self._failures < _MAX_FAILURES and self._kills < _MAX_KILLS:
+            await asyncio.sleep(_RESTART_DELAYS[min(self._failures + self._kills, 2)])
             try:
                 await self._load(self)
-            except StartupError as error:
+            except (StartupError, OSError) as error:  # the latter if no process can be had
                 logger.error("%s", error)
+                self._failures += 1
                 assert self.worker
                 await self.worker.stop()
             else:

@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import uvicorn
@@ -14,7 +15,9 @@ import uvloop
 
 from rollserve.config.locate import Deployment
 from rollserve.errors import StartupError
+from rollserve.server import cloudwatch
 from rollserve.server.app import create_app
+from rollserve.server.metrics import metrics
 from rollserve.server.models import Models
 from rollserve.server.supervisor import DRAIN_SECONDS, Supervisor
 
@@ -23,37 +26,42 @@ logger = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 75  # longer than proxies keep theirs, so that we never close under a request
 
 
-def run(
-    deployment: Deployment | None,
-    roots: Sequence[Path],
-    host: str,
-    port: int,
-    also_port: int | None,
-) -> None:
+@dataclass(frozen=True)
+class Options:
+    host: str
+    port: int
+    also_port: int | None  # if it can be had
+    roots: Sequence[Path]  # from which models may be loaded
+    api_key: str | None
+    cloudwatch_namespace: str | None
+
+
+def run(deployment: Deployment | None, options: Options) -> None:
     """Serve until told to stop. Raises StartupError if the deployment's model does not load."""
     with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(_listen(host, port))]
-        if also_port and also_port != port:
+        listeners = [stack.enter_context(_listen(options.host, options.port))]
+        if options.also_port and options.also_port != options.port:
             with contextlib.suppress(StartupError):
-                listeners.append(stack.enter_context(_listen(host, also_port)))
-        uvloop.run(_serve(deployment, roots, listeners))
+                listeners.append(stack.enter_context(_listen(options.host, options.also_port)))
+        uvloop.run(_serve(deployment, options, listeners))
 
 
 async def _serve(
-    deployment: Deployment | None, roots: Sequence[Path], listeners: list[socket.socket]
+    deployment: Deployment | None, options: Options, listeners: list[socket.socket]
 ) -> None:
     began = time.monotonic()
     host, port = listeners[0].getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     others = "".join(f" and port {other.getsockname()[1]}" for other in listeners[1:])
-    logger.info("Listening on %s%s", url, others)
+    logger.info("Listening on %s%s%s", url, others, " with an API key" if options.api_key else "")
 
-    models = Models(Supervisor(deployment) if deployment else None, roots)
+    models = Models(Supervisor(deployment) if deployment else None, options.roots)
     server = uvicorn.Server(
         uvicorn.Config(
-            create_app(models),
+            create_app(models, options.api_key),
             log_config=None,
             log_level="warning",
+            access_log=False,
             lifespan="off",
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -86,15 +94,26 @@ async def _serve(
         await models.stop()
 
     supervising = asyncio.create_task(supervise())
-    limiting = asyncio.create_task(limit_the_drain())
+    chores = [asyncio.create_task(limit_the_drain())]
+    if options.cloudwatch_namespace:
+        chores.append(asyncio.create_task(_write_metrics(options.cloudwatch_namespace, models)))
     try:
         await server.serve(listeners)
     finally:
-        limiting.cancel()
-        supervising.cancel()
+        for task in (*chores, supervising):
+            task.cancel()
         await models.stop()
         with contextlib.suppress(asyncio.CancelledError):
             await supervising
+
+
+async def _write_metrics(namespace: str, models: Models) -> None:
+    lines = metrics.cloudwatch = cloudwatch.EmbeddedMetrics(namespace)
+    while True:
+        try:
+            await asyncio.sleep(cloudwatch.PERIOD_SECONDS)
+        finally:  # and a last time, as the server stops
+            lines.flush(models.gauges())
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -8,10 +8,10 @@ from fastapi import APIRouter, Request, Response
 
 from rollserve import framing
 from rollserve.sagemaker import eventstream
-from rollserve.server.errors import RefusalError
+from rollserve.server.door import Visit
+from rollserve.server.errors import BrokenReplyError, RefusalError
 from rollserve.server.invocation import Gateway, Invocation, Reply
 from rollserve.server.models import Models
-from rollserve.server.worker_process import BrokenReplyError
 
 _SAGEMAKER = "x-amzn-sagemaker-"
 TARGET_MODEL = f"{_SAGEMAKER}target-model"
@@ -25,6 +25,7 @@ def runtime_routes(models: Models) -> APIRouter:
         try:
             supervisor = models.find(request.headers.get(TARGET_MODEL))
         except RefusalError as refusal:
+            Visit.of(request.scope).cause = refusal.cause
             return _model_error(Reply.refusing(refusal)).as_response()
         return Invocation(supervisor, "/invocations", _forwarded(request.headers), adapt)
 
@@ -59,7 +60,7 @@ async def _buffer(reply: Reply) -> Reply:
         if reply.rest:
             chunks += [chunk async for chunk in reply.rest]
     except BrokenReplyError as error:
-        return _model_error(Reply.refusing(RefusalError(500, "EngineException", str(error))))
+        return _model_error(Reply.refusing(error))
     if reply.code >= 400:
         return _model_error(Reply(reply.code, {}, b"".join(chunks)))
     return Reply(200, _returned(reply, "Content-Type"), b"".join(chunks))
@@ -74,7 +75,7 @@ async def _frame(reply: Reply) -> Reply:
             async for chunk in rest:
                 yield eventstream.payload_part(chunk)
         except BrokenReplyError as error:
-            yield eventstream.stream_broken(str(error))
+            yield eventstream.stream_broken(f"{error} (request {error.request_id})")
 
     headers = _returned(reply, "X-Amzn-SageMaker-Content-Type")
     headers["Content-Type"] = eventstream.CONTENT_TYPE

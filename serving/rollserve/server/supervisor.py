@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable
-from contextlib import aclosing
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rollserve import wire
@@ -14,13 +15,16 @@ from rollserve.config.placement import Placement, replica_environments
 from rollserve.errors import StartupError
 from rollserve.report import Report
 from rollserve.resources import visible_gpus
-from rollserve.server.replica import Replica, State, UnavailableError
+from rollserve.server.errors import UnavailableError
+from rollserve.server.job import Job
+from rollserve.server.replica import Replica, State
 from rollserve.server.requirements import python_for
-from rollserve.server.worker_process import LoadCrashedError, Messages, WorkerProcess
+from rollserve.server.worker_process import LoadCrashedError, WorkerProcess
 
 logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 25  # SageMaker sends SIGKILL 30 s after SIGTERM
+MAX_HELD_BYTES = 512 << 20  # of the bodies of open requests, each kept in case its worker dies
 
 _BEST_FIRST: tuple[State, ...] = ("serving", "restarting", "loading", "failed")
 
@@ -35,16 +39,13 @@ class Supervisor:
             Replica(self._load, self._environments(settings.tensor_parallel_degree)[0])
         ]
         self._reports: dict[str, Report] = {}  # by model, since a handler may load several
+        self.num_calls = self._held_bytes = 0
         self._python: Path | None = None
         self._loading = asyncio.Lock()  # one at a time: each sees what is free, and what has failed
 
     @property
     def state(self) -> State:
         return min((replica.state for replica in self.replicas), key=_BEST_FIRST.index)
-
-    @property
-    def num_calls(self) -> int:
-        return sum(replica.num_calls for replica in self.replicas)
 
     @property
     def report(self) -> Report | None:
@@ -56,9 +57,9 @@ class Supervisor:
         try:
             await self.start()
             for replica in self.replicas:
-                replica.enter("serving")
+                replica.state = "serving"
             on_ready()
-            await asyncio.gather(*(replica.keep_alive() for replica in self.replicas))
+            await asyncio.gather(*map(self._keep_alive, self.replicas))
         finally:
             await self.stop()
 
@@ -74,21 +75,67 @@ class Supervisor:
         await asyncio.gather(*(replica.stop() for replica in self.replicas))
         self.deployment.scratch.remove()
 
-    async def call(self, call: wire.Call, replica: Replica | None = None) -> Messages:
-        """By default on the replica that has the fewest calls."""
-        queue_size = self._settings.job_queue_size
-        if self.num_calls >= queue_size + self._settings.max_rolling_batch_size * len(
-            self.replicas
-        ):
-            raise UnavailableError(f"The queue is full (job_queue_size={queue_size}). Try later.")
+    @contextmanager
+    def admit(self) -> Iterator[Callable[[int], None]]:
+        """A place in the queue, before a byte is read. Tell it the size of each piece."""
+        settings, held = self._settings, 0
+        queue_size = settings.job_queue_size
         if self.state == "loading":
             raise UnavailableError("The model is still loading. Wait until /ping answers 200.")
+        if self.num_calls >= queue_size + settings.max_rolling_batch_size * len(self.replicas):
+            message = f"The queue is full (job_queue_size={queue_size}). Try later."
+            raise UnavailableError(message, "overloaded")
+
+        def hold(size: int) -> None:
+            nonlocal held
+            held, self._held_bytes = held + size, self._held_bytes + size
+            if self._held_bytes > max(MAX_HELD_BYTES, 2 * settings.max_request_size):
+                raise UnavailableError("Too many large requests are open. Try later.", "overloaded")
+
+        self.num_calls += 1
+        try:
+            yield hold
+        finally:
+            self.num_calls -= 1
+            self._held_bytes -= held
+
+    @contextmanager
+    def running(self, job: Job, replica: Replica | None = None) -> Iterator[None]:
+        """Until its deadline, or until the caller leaves the block."""
+        seconds = self._settings.predict_timeout
+
+        def withdraw() -> None:
+            for holder in self.replicas:
+                holder.docket.withdraw(job)
+
+        def expire() -> None:
+            remedy = "Ask for less, or raise option.predict_timeout."
+            job.break_off(f"The request took more than {seconds:g} s. {remedy}", "timeout")
+            withdraw()
+
+        left = job.call.arrived + seconds - time.monotonic()
+        timer = asyncio.get_running_loop().call_later(left, expire)
+        try:
+            self._assign(job, replica)
+            yield
+        finally:
+            timer.cancel()
+            withdraw()
+
+    def _assign(self, job: Job, replica: Replica | None = None) -> None:
+        """By default to the replica that has the fewest jobs."""
         replica = replica or min(
-            self.replicas, key=lambda r: (_BEST_FIRST.index(r.state), r.num_calls)
+            self.replicas, key=lambda r: (_BEST_FIRST.index(r.state), len(r.docket))
         )
-        async with aclosing(replica.call(call)) as messages:
-            async for message in messages:
-                yield message
+        if replica.state in ("serving", "restarting"):
+            replica.docket.add(job)
+        else:
+            job.fail(UnavailableError("The worker died and will not start again. See the log."))
+
+    async def _keep_alive(self, replica: Replica) -> None:
+        await replica.keep_alive(self._settings)
+        for job in replica.docket.give_up():
+            self._assign(job, replica if job.call.function else None)
 
     def _environments(self, degree: int | None) -> list[dict[str, str]]:
         if Placement.from_launcher(os.environ):  # then the ranks are torchrun's to place
@@ -96,7 +143,7 @@ class Supervisor:
         return replica_environments(self._settings, degree, visible_gpus())
 
     async def _load(self, replica: Replica) -> None:
-        """Each worker that dies on a rung rules that rung out."""
+        """Each worker that dies on a rung rules that rung out, unless it has served before."""
         seconds = self._settings.model_loading_timeout
         async with self._loading:
             while True:
@@ -108,7 +155,7 @@ class Supervisor:
                         "Raise option.model_loading_timeout."
                     ) from None
                 except LoadCrashedError as crash:
-                    if not self._blame_a_rung(crash):
+                    if replica.state == "restarting" or not self._blame_a_rung(crash):
                         raise
 
     async def _load_once(self, replica: Replica) -> None:

@@ -6,24 +6,25 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import AsyncGenerator, Callable, Mapping
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from rollserve import wire
 from rollserve.config.placement import python_command
+from rollserve.config.settings import Settings
 from rollserve.errors import NoMemoryError, StartupError
 from rollserve.report import Report
-
-Messages = AsyncGenerator[wire.Head | wire.Part, None]
-
-MAX_BACKLOG_BYTES = 64 << 20  # of a stream, that its client has yet to read
-_MESSAGE_OVERHEAD_BYTES = 256
+from rollserve.server.metrics import metrics
+from rollserve.vitals import Vitals
 
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME")
 
+# Its input closes when the front dies, by whatever means. A worker would notice that itself, but
+# not one that is stuck, and nor would the processes that it has started.
+_UNDERTAKER = 'read -r _; kill -s KILL -- "-$0"'
 
-class BrokenReplyError(Exception):
-    """The rest of a reply will never come."""
+Listener = Callable[[wire.Begun | wire.Stepped | wire.Head | wire.Part], None]
 
 
 class LoadCrashedError(StartupError):
@@ -32,53 +33,24 @@ class LoadCrashedError(StartupError):
         super().__init__(f"The worker {self.fate} while it loaded the model.")
 
 
-class _Mailbox:
-    """A call's messages, on their way to its client. Bounded, since a slow one holds up nobody."""
-
-    def __init__(self) -> None:
-        self._queue: asyncio.Queue[wire.Head | wire.Part | BrokenReplyError] = asyncio.Queue()
-        self._backlog = 0
-
-    def put(self, message: wire.Head | wire.Part) -> bool:
-        """False if the client is too far behind, and its reply has been broken off."""
-        if self._backlog > MAX_BACKLOG_BYTES:
-            self.fail(f"The client fell more than {MAX_BACKLOG_BYTES} bytes behind the stream.")
-            return False
-        self._backlog += _cost(message)
-        self._queue.put_nowait(message)
-        return True
-
-    def fail(self, reason: str) -> None:
-        self._queue.put_nowait(BrokenReplyError(reason))
-
-    async def get(self) -> wire.Head | wire.Part:
-        if isinstance(message := await self._queue.get(), BrokenReplyError):
-            raise message
-        self._backlog -= _cost(message)
-        return message
-
-
-def _cost(message: wire.Head | wire.Part) -> int:
-    return len(message.data) + _MESSAGE_OVERHEAD_BYTES if isinstance(message, wire.Part) else 0
-
-
 class WorkerProcess:
     def __init__(
         self,
-        process: asyncio.subprocess.Process,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
+        process: Process,
+        undertaker: Process,
+        streams: tuple[asyncio.StreamReader, asyncio.StreamWriter],
         on_report: Callable[[Report], None],
     ) -> None:
         self.has_answered = False
+        self.may_repeat = False
+        self.pulse = wire.Pulse()
         self._process = process
-        self._reader = reader
-        self._writer = writer
+        self._undertaker = undertaker
+        self._reader, self._writer = streams
         self._on_report = on_report
-        self._mailboxes: dict[str, _Mailbox] = {}
-        # A child that the handler forked can hold the socket open after the worker has died.
-        self._exit = asyncio.create_task(process.wait())
-        self._exit.add_done_callback(lambda _: self._kill_group())
+        self._silence = 0.0  # counted in checks, so that a pause of the whole machine is none
+        self._fate: str | None = None  # if it was we who killed it
+        self._exit = asyncio.create_task(self._bury())
 
     @classmethod
     async def spawn(
@@ -94,13 +66,20 @@ class WorkerProcess:
         with theirs:
             process = await asyncio.create_subprocess_exec(
                 *python_command(python, "rollserve.worker.main", str(theirs.fileno())),
-                stdin=asyncio.subprocess.DEVNULL,
+                stdin=DEVNULL,
                 stdout=sys.stderr,  # the log; standard output is for a command's own results
                 env=environ,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the front, which lets requests finish
             )
-        return cls(process, *await asyncio.open_unix_connection(sock=ours), on_report)
+        undertaker = await asyncio.create_subprocess_exec(
+            *("/bin/sh", "-c", _UNDERTAKER, str(process.pid)),
+            stdin=PIPE,
+            stdout=DEVNULL,
+            stderr=DEVNULL,
+            start_new_session=True,
+        )
+        return cls(process, undertaker, await asyncio.open_unix_connection(sock=ours), on_report)
 
     @property
     def pid(self) -> int:
@@ -108,9 +87,10 @@ class WorkerProcess:
 
     async def load(self, load: wire.Load) -> list[str]:
         """Returns the adapters that it could not load, and does without."""
-        self._send(load)
+        self.send(load)
         match await self._receive():
-            case wire.Ready(lost_adapters):
+            case wire.Ready(lost_adapters, may_repeat):
+                self.may_repeat = may_repeat
                 return lost_adapters
             case wire.LoadFailed(reason, out_of_memory):
                 raise (NoMemoryError if out_of_memory else StartupError)(reason)
@@ -119,44 +99,62 @@ class WorkerProcess:
                 crash = LoadCrashedError(status := self._exit.result())
                 raise NoMemoryError(str(crash)) if status == -signal.SIGKILL else crash
 
-    async def relay(self) -> None:
-        """Pass replies to their callers until the worker dies."""
-        while message := await self._receive():
-            assert isinstance(message, wire.Head | wire.Part)
-            self.has_answered |= not message.more
-            if (mailbox := self._mailboxes.get(message.id)) and not mailbox.put(message):
-                self._cancel(message.id)
-
-    async def call(self, call: wire.Call) -> Messages:
-        """A Head, then any Parts. Closing this early cancels the call."""
-        mailbox = self._mailboxes[call.id] = _Mailbox()
+    async def relay(self, listener: Listener, settings: Settings) -> None:
+        """Pass on what the worker says of its calls, until it dies or stalls."""
+        watching = asyncio.create_task(self._watch(settings))
         try:
-            self._send(call)
-            while (message := await mailbox.get()).more:
-                yield message
-            self._mailboxes.pop(call.id, None)
-            yield message
+            while message := await self._receive():
+                self._silence = 0
+                if isinstance(message, wire.Pulse):
+                    self._count(message)
+                    continue
+                assert isinstance(message, wire.Begun | wire.Stepped | wire.Head | wire.Part)
+                self.has_answered |= isinstance(message, wire.Head | wire.Part) and not message.more
+                listener(message)
         finally:
-            self._cancel(call.id)
+            watching.cancel()
+            self.pulse = wire.Pulse()
 
-    async def stop(self, reason: str | None = None) -> str:
-        """End the worker and fail its calls. Returns how it ended."""
+    def send(self, message: wire.ToWorker) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(wire.encode(message))
+
+    def kill(self, fate: str) -> None:
+        self._fate = self._fate or fate
+        if not self._exit.done():
+            self._kill_group()
+
+    async def stop(self) -> str:
+        """Returns how it ended."""
         self._writer.close()  # which a healthy worker takes as its cue
         await asyncio.wait([self._exit], timeout=2)
         if not self._exit.done():
             self._kill_group()
-        fate = _describe_exit(await asyncio.shield(self._exit))
-        for mailbox in self._mailboxes.values():
-            mailbox.fail(f"{reason or f'The worker {fate}'} during this request. Try again.")
-        return fate
+        status = await asyncio.shield(self._exit)
+        return self._fate or _describe_exit(status)
 
-    def _cancel(self, call_id: str) -> None:
-        if self._mailboxes.pop(call_id, None):
-            self._send(wire.Cancel(call_id))
+    async def _watch(self, settings: Settings) -> None:
+        patience = settings.handler_timeout
+        while True:
+            await asyncio.sleep(wire.PULSE_SECONDS)
+            steps = [vitals.step_began for vitals in self.pulse.engines]
+            for where, began, limit in (
+                ("in its handler", self.pulse.handler_busy_since, patience),
+                *(("in a step", began, settings.stall_timeout) for began in steps),
+            ):
+                if began and self.pulse.sent - began > limit:
+                    self.kill(f"was stuck {where} for {limit:g} s (option.stall_timeout)")
+            if self._silence > patience:
+                self.kill(f"gave no sign of life for {patience:g} s (option.stall_timeout)")
+            self._silence += wire.PULSE_SECONDS
 
-    def _send(self, message: wire.ToWorker) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(wire.encode(message))
+    def _count(self, pulse: wire.Pulse) -> None:
+        def growth(total: Callable[[Vitals], int]) -> int:
+            return max(0, sum(map(total, pulse.engines)) - sum(map(total, self.pulse.engines)))
+
+        metrics.count("prefix_cache_tokens", growth(lambda vitals: vitals.cached_tokens))
+        metrics.count("preemptions", growth(lambda vitals: vitals.preemptions))
+        self.pulse = pulse
 
     async def _receive(self) -> wire.ToFront | None:
         while True:
@@ -168,6 +166,14 @@ class WorkerProcess:
             if not isinstance(message, wire.Progress):
                 return message
             self._on_report(message.report)
+
+    async def _bury(self) -> int:
+        status = await self._process.wait()
+        self._kill_group()  # as a child that the handler forked can hold the socket open
+        with contextlib.suppress(ProcessLookupError):
+            self._undertaker.kill()
+        await self._undertaker.wait()
+        return status
 
     def _kill_group(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -6,6 +6,7 @@ from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, NoReturn
 
+from rollserve import wire
 from rollserve.errors import CancelledError
 from rollserve.messages import Output
 from rollserve.worker.djl import DjlHandler, as_output, as_step
@@ -24,6 +25,12 @@ def drive_concurrently(handler: DjlHandler, inbox: Inbox) -> NoReturn:
         while True:
             handler.loop.call_soon_threadsafe(start, inbox.wait())
 
+    def show_life() -> None:
+        """It is the loop that can be stuck here. A task that waits for ever is only cancelled."""
+        inbox.handler_lock.touch()
+        handler.loop.call_later(wire.PULSE_SECONDS, show_life)
+
+    show_life()
     start_thread(deal)
     while True:  # a handler may stop the loop, and a task's SystemExit does
         with suppress(SystemExit):
@@ -37,6 +44,7 @@ async def _serve(handler: DjlHandler, ticket: Ticket) -> None:
     def interrupt() -> None:
         handler.loop.call_soon_threadsafe(task.cancel)
 
+    ticket.begin()
     try:
         with ticket.turn.waiting(interrupt):
             output = await _last_output(ticket, handler.call(ticket))

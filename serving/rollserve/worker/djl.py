@@ -12,7 +12,7 @@ from typing import Any
 from rollserve import framing
 from rollserve.config.settings import Settings
 from rollserve.errors import StartupError, describe, is_out_of_memory
-from rollserve.messages import Input, Output, forms, records
+from rollserve.messages import Input, Output, formatters, forms, records
 from rollserve.messages.batches import headers_of, join_inputs, split_output
 from rollserve.messages.input import BATCHED
 from rollserve.report import GENERATION, journal
@@ -43,6 +43,12 @@ class DjlHandler:
         self._handle: Callable[[Input], Any] = getattr(module, settings.handler)
         self._is_stepping = self._must_reset = False
 
+    @property
+    def is_ours(self) -> bool:
+        """Whether a call runs none of the user's code."""
+        formats = formatters.decorated.input or formatters.decorated.output
+        return self._module.__name__ == BUILT_IN and not formats
+
     def warm_up(self, properties: dict[str, str]) -> None:
         """Also learns how the handler is to be called."""
         result = self._handle(self._input({"engine": "Python", **properties}))
@@ -71,6 +77,7 @@ class DjlHandler:
         """Whatever the user's function returns, which may have to be awaited."""
         if (name := ticket.call.function) is None:
             ticket.turn.is_ours = self._module.__name__ == BUILT_IN
+            ticket.turn.trail = ticket.call.trail if self.is_ours else None
             return self._handle(self._request(ticket))
         if (function := self._function(name)) is None:
             raise StartupError(

@@ -38,7 +38,6 @@ class Ranks:
         self._changed = threading.Condition()
         self._busy = set(range(1, degree))  # with loading, and then with the current call
         self._num_calls = 0
-        os.environ.update(_variables(0, degree), MASTER_ADDR="127.0.0.1", MASTER_PORT=_free_port())
         for rank in range(1, degree):
             ours, theirs = socket.socketpair()
             with theirs:
@@ -178,6 +177,11 @@ def keep_step(handler: Handler, next_order: Callable[[], wire.Lockstep], inbox: 
         except BaseException as error:
             code = handler.failure(tickets[0], error).code
         inbox.send(wire.Head("", code, {}, b""))
+
+
+def launch_variables(degree: int) -> dict[str, str]:
+    """For rank 0, from which the others inherit the address."""
+    return _variables(0, degree) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port()}
 
 
 def _variables(rank: int, degree: int) -> dict[str, str]:

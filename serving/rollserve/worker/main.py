@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NoReturn
@@ -17,13 +18,14 @@ from rollserve.errors import StartupError, describe, is_out_of_memory
 from rollserve.logs import configure_logging
 from rollserve.report import journal
 from rollserve.resources import visible_gpus
-from rollserve.worker import loading
+from rollserve.vitals import monitor
+from rollserve.worker import loading, pulse
 from rollserve.worker.concurrent import drive_concurrently
 from rollserve.worker.djl import DjlHandler
 from rollserve.worker.handler import Handler
-from rollserve.worker.lockstep import InLockstep, Ranks, keep_step
+from rollserve.worker.lockstep import InLockstep, Ranks, keep_step, launch_variables
 from rollserve.worker.steps import drive_steps
-from rollserve.worker.tickets import Inbox
+from rollserve.worker.tickets import Inbox, start_thread
 from rollserve.worker.torchserve.handler import TorchServeHandler
 from rollserve.worker.turns import Turns
 
@@ -83,9 +85,11 @@ def main() -> None:
             logger.exception("The handler failed to load")
         channel.send(wire.LoadFailed(describe(error), is_out_of_memory(error)))
         _exit(1)
-    channel.send(wire.Ready(lost))
+    channel.send(wire.Ready(lost, isinstance(handler, DjlHandler) and handler.is_ours))
     if place and place.rank:
         keep_step(handler, orders.get, inbox)
+    monitor.publish = lambda advances: channel.send(wire.Stepped(advances))
+    start_thread(partial(pulse.beat, inbox))
     if isinstance(handler, DjlHandler) and handler.mode == "async":
         drive_concurrently(handler, inbox)
     drive_steps(handler, inbox)
@@ -95,7 +99,10 @@ def main() -> None:
 def _start_ranks(load: wire.Load, settings: Settings) -> Ranks | None:
     degree = settings.tensor_parallel_degree or len(visible_gpus())
     is_own = loading.has_own_code(Path(load.model_dir), settings)
-    return Ranks(degree, load) if settings.is_mpi and is_own and degree > 1 else None
+    if not (settings.is_mpi and is_own):
+        return None
+    os.environ.update(launch_variables(max(degree, 1)))  # which a lone rank may read too
+    return Ranks(degree, load) if degree > 1 else None
 
 
 def _load(load: wire.Load, settings: Settings) -> Handler:
@@ -143,7 +150,9 @@ def _listen(channel: Channel, inbox: Inbox, orders: SimpleQueue[wire.Lockstep]) 
 
 
 def _on_thread_failure(failure: threading.ExceptHookArgs) -> None:
-    threading.__excepthook__(failure)
+    logger.error(
+        "Thread %s failed", failure.thread and failure.thread.name, exc_info=failure.exc_value
+    )
     # Short of one of our threads, the worker would look healthy and never answer again.
     if failure.thread and failure.thread.name.startswith("rollserve-"):
         _exit(1)

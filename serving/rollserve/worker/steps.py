@@ -35,6 +35,9 @@ def _step(handler: Handler, live: list[Ticket]) -> list[Ticket]:
         live = [ticket for ticket in live if ticket not in gone]
     if not live:
         return live
+    for ticket in live:
+        if ticket.is_new:
+            ticket.begin()
     try:
         steps = handler.step(live)
         for ticket, (output, last) in zip(live, steps, strict=True):

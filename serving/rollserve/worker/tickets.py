@@ -1,17 +1,25 @@
 """The calls that the front has sent: the queue of them, and the sending of each one's reply."""
 
+import json
 import logging
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import cast, get_args
 
 from rollserve import framing, wire
-from rollserve.errors import CancelledError, describe, is_out_of_memory
-from rollserve.messages import Output
-from rollserve.messages.deferred import EarlyFailureError, Turn, current_turn, users_turn
-from rollserve.messages.output import as_bytes
+from rollserve.errors import CancelledError, Cause, describe, is_out_of_memory
+from rollserve.messages import Output, PairList
+from rollserve.messages.deferred import (
+    EarlyFailureError,
+    HandlerLock,
+    Turn,
+    current_turn,
+    users_turn,
+)
+from rollserve.messages.output import CAUSE, as_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +29,7 @@ class Ticket:
 
     def __init__(self, call: wire.Call, inbox: "Inbox") -> None:
         self.call = call
-        self.turn = Turn(inbox.handler_lock)
+        self.turn = Turn(inbox.handler_lock, call.id, call.arrived)
         self.arrived = time.monotonic()
         self.is_new = True  # to a handler that is called once for each step
         self._inbox = inbox
@@ -36,16 +44,21 @@ class Ticket:
         """Whether its status has gone out."""
         return self._headers is not None
 
+    def begin(self) -> None:
+        self._inbox.send(wire.Begun(self.call.id))
+
     def write(self, data: bytes, head: Output, more: bool = True) -> None:
         """Send a chunk. The first goes with the status and the headers of `head`."""
         if self.cancelled:
             return None
+        (current_turn.get() or self.turn).touch()
         if self.begun:
-            return self._inbox.send(wire.Part(self.call.id, data, more))
+            return self._inbox.send(wire.Part(self.call.id, data, more, self.turn.cause))
         if not 200 <= (code := int(head.code)) <= 599:
             raise ValueError(f"Output.code must be an HTTP status from 200 to 599, not {code}")
         self._headers = _as_text(head.properties)
-        return self._inbox.send(wire.Head(self.call.id, code, self._headers, data, more))
+        cause = _cause(code, self._headers.pop(CAUSE, None))
+        return self._inbox.send(wire.Head(self.call.id, code, self._headers, data, more, cause))
 
     def deliver(self, output: Output) -> None:
         """Finish; on a thread of its own if that is all our code, and may take long."""
@@ -99,13 +112,15 @@ class Ticket:
         return None
 
     def _break_off(self, reason: str, code: int) -> None:
-        self.write(framing.stream_error(reason, code, self._headers or {}), Output(), more=False)
+        self.turn.cause = _cause(code)
+        record = {"error": reason, "code": code, "request_id": self.call.id}
+        self.write(framing.last_record(record, self._headers or {}), Output(), more=False)
 
 
 class Inbox:
     def __init__(self, send: Callable[[wire.ToFront], None]) -> None:
         self.send = send
-        self.handler_lock = threading.Lock()
+        self.handler_lock = HandlerLock()
         self.open: dict[str, Ticket] = {}
         self._arrivals: SimpleQueue[Ticket] = SimpleQueue()
         self._put_back: Ticket | None = None
@@ -152,7 +167,10 @@ class Inbox:
 def failure_of(call_id: str, error: BaseException) -> Output:
     if not isinstance(error, CancelledError):
         logger.error("The handler failed on request %s", call_id, exc_info=error)
-    return Output().error(reason_of(error), 507 if is_out_of_memory(error) else 424)
+    output = Output().error(reason_of(error), 507 if is_out_of_memory(error) else 424)
+    record = json.loads(output.read()) | {"request_id": call_id}
+    output.content = PairList()
+    return output.add_as_json(record)
 
 
 def reason_of(error: BaseException) -> str:
@@ -161,6 +179,12 @@ def reason_of(error: BaseException) -> str:
 
 def start_thread(target: Callable[[], None]) -> None:
     threading.Thread(target=target, name="rollserve-call", daemon=True).start()
+
+
+def _cause(code: int, given: str | None = None) -> Cause | None:
+    if given in get_args(Cause):
+        return cast(Cause, given)
+    return None if code < 400 else "out_of_memory" if code == 507 else "handler"
 
 
 def _chunks(output: Output) -> Iterator[bytes]:

@@ -52,6 +52,7 @@ class Turns:
 
     def _run(self, tickets: list[Ticket], turn: Turn) -> None:
         current_turn.set(turn)
+        turn.touch()  # as a batch may have taken long to gather
         deferred = []
         for ticket, output in answers(self._handler, tickets):
             if output._is_deferred:
@@ -72,6 +73,8 @@ def answers(handler: Handler, tickets: list[Ticket]) -> Iterator[tuple[Ticket, O
             ticket.close()
     if not (tickets := [ticket for ticket in tickets if not ticket.cancelled]):
         return
+    for ticket in tickets:
+        ticket.begin()
     try:
         outputs = handler.answer(tickets)
     except BaseException as error:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rollserve.backends.checkpoint import Checkpoint, read_json
 from rollserve.errors import RequestError, StartupError, some
+from rollserve.messages.deferred import show_life
 
 EMBEDDING = "text-embedding"
 AUTO_CLASSES = {
@@ -144,6 +145,7 @@ def load_for_task(
         raise StartupError(
             f"The checkpoint lacks {some(missing)}, which {task} needs. Check option.task."
         )
+    model.register_forward_pre_hook(lambda *_: show_life())  # one call may be a file of inputs
     return model.to(device).eval()
 
 

@@ -1,0 +1,24 @@
+"""The key that callers must show. It is the server's, and no one model's, so it is no setting."""
+
+import logging
+from collections.abc import Mapping
+
+from rollserve.config import API_KEY
+from rollserve.config.locate import Deployment
+from rollserve.errors import SettingsError
+
+logger = logging.getLogger(__name__)
+
+
+def find_api_key(environ: Mapping[str, str], deployment: Deployment | None) -> str | None:
+    key = environ.get(API_KEY)
+    if key is None and environ.get("API_KEY"):  # TGI's name, which a user's handler may use too
+        if deployment and not deployment.has_own_code:
+            key = environ["API_KEY"]
+        else:
+            logger.warning(
+                "API_KEY is left to your handler, and guards nothing. For that, set %s.", API_KEY
+            )
+    if key is not None and not (key := key.strip()):  # as when a secret has failed to load
+        raise SettingsError(f"The API key is empty. Give one, or unset {API_KEY}.")
+    return key

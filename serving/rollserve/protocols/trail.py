@@ -1,0 +1,95 @@
+"""The record of a call's tokens, from which another worker can take the call over.
+
+That worker parses the body again, and gives the writer the recorded events and then the engine's.
+So a protocol needs no state of its own saved, and the front drops what it has already sent.
+"""
+
+import zlib
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
+
+import msgspec
+
+from rollserve.engine.client import Reporter
+from rollserve.engine.types import Request, TokenEvent
+from rollserve.errors import GenerationError
+from rollserve.protocols.exchange import Exchange
+from rollserve.vitals import Advance
+
+
+class _Origin(NamedTuple):
+    """What parsing the body again would not give, and a check on what it should."""
+
+    sequence_id: str
+    seed: int
+    created: int
+    fingerprint: int
+
+
+class _Step(NamedTuple):
+    origins: list[_Origin]
+    events: list[TokenEvent]
+
+
+_decode = msgspec.msgpack.Decoder(_Step).decode
+
+
+class Trail:
+    def __init__(self, call_id: str, steps: Sequence[bytes] | None) -> None:
+        """`steps` is None for a call that may not be taken over, and is only counted."""
+        self.call_id = call_id
+        self._is_kept = steps is not None
+        self._numbers = count()
+        self._origins: dict[str, _Origin] = {}
+        self._events: defaultdict[str, list[tuple[int, TokenEvent]]] = defaultdict(list)
+        order = count()
+        for origins, events in map(_decode, steps or ()):
+            self._origins |= {origin.sequence_id: origin for origin in origins}
+            for event in events:
+                self._events[event.request_id].append((next(order), event))
+
+    def take_up(self, exchange: Exchange) -> tuple[list[TokenEvent], list[Request]]:
+        """The events that there have been, in their order, and the requests that are to go on."""
+        past, requests = [], []
+        for reply in exchange.replies:
+            # A user's handler may ask several times in one call, and then our own ids stay.
+            name = f"{self.call_id}-{next(self._numbers)}" if self._is_kept else reply.request.id
+            request = replace(reply.request, id=name, caller=self.call_id)
+            if origin := self._origins.get(name):
+                if origin.fingerprint != _fingerprint(request):
+                    raise GenerationError(
+                        "the worker died, and the prompt or the adapter has changed since the "
+                        "reply began. Try again",
+                        "worker_died",
+                    )
+                exchange.created = origin.created
+                request = replace(request, sampling=replace(request.sampling, seed=origin.seed))
+            reply.request, events = request, self._events.pop(name, [])
+            past += events
+            if not (events and events[-1][1].finish_reason):
+                requests.append(replace(request, generated=[e.token_id for _, e in events]))
+        return [event for _, event in sorted(past)], requests
+
+    def reporter(self, requests: Sequence[Request], created: int) -> Reporter:
+        unheard = {request.id: request for request in requests if not request.generated}
+        call_id, is_kept = self.call_id, self._is_kept
+
+        def report(events: list[TokenEvent]) -> Advance:
+            new = [unheard.pop(e.request_id) for e in events if e.request_id in unheard]
+            trail = b""
+            if is_kept:
+                origins = [_Origin(r.id, r.sampling.seed, created, _fingerprint(r)) for r in new]
+                trail = msgspec.msgpack.encode(_Step(origins, events))
+            began = next((event.began for event in events if event.began), None)
+            return Advance(call_id, len(events), sum(len(r.prompt) for r in new), began, trail)
+
+        return report
+
+
+def _fingerprint(request: Request) -> int:
+    adapter = request.adapter.digest if request.adapter else b""
+    return zlib.crc32(array("q", request.prompt).tobytes() + adapter)

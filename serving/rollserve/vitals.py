@@ -1,0 +1,45 @@
+"""What a worker's engines tell the front: each step's tokens, and how they are faring.
+
+Times are `time.monotonic()`, which the processes of one host share.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+from weakref import WeakSet
+
+from msgspec import Struct
+
+
+class Vitals(Struct):
+    running: int = 0  # sequences
+    waiting: int = 0
+    blocks_used: int = 0
+    blocks: int = 0
+    cached_tokens: int = 0  # this and the next are totals since the engine started
+    preemptions: int = 0
+    step_began: float | None = None  # None between steps
+
+
+class Advance(Struct, array_like=True):
+    """What one step did for one call."""
+
+    call_id: str
+    tokens: int
+    prompt_tokens: int  # of the sequences whose first token this is
+    began: float | None  # when the engine took those up
+    trail: bytes  # for the front to keep, and to give to a worker that has to take the call over
+
+
+class Monitored(Protocol):
+    def vitals(self) -> Vitals: ...
+
+
+class Monitor:
+    """The worker's end. Outside a server it tells nobody."""
+
+    def __init__(self) -> None:
+        self.engines: WeakSet[Monitored] = WeakSet()
+        self.publish: Callable[[list[Advance]], None] = lambda advances: None
+
+
+monitor = Monitor()

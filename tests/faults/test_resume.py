@@ -1,0 +1,126 @@
+"""The built-in handler's requests, while their workers die, stall and fail."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rollserve.sagemaker import records
+from tests.faults.bodies import BODIES, lmi
+from tests.support import tiny
+from tests.support.adapters import save_adapter
+from tests.support.openapi import OpenApi, records_of
+from tests.support.sabotage import chatty_folder, comparable, sabotaged
+from tests.support.server import at_once, wait_for
+
+
+@pytest.fixture(scope="module")
+def folder(tiny_llama, tmp_path_factory):
+    properties = "option.enable_lora=true\noption.stall_timeout=5\noption.max_model_len=4096"
+    return chatty_folder(tiny_llama, tmp_path_factory.mktemp("resume"), properties)
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with sabotaged(folder, STEP_SECONDS="0.002") as server:
+        server.http.event_hooks["response"] = [OpenApi(server).check]
+        yield server
+        wait_for(lambda: server.metric("kv_blocks_used") == server.metric("open_requests") == 0)
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    return tiny.Oracle(folder)
+
+
+def beside_others(server, oracle, prompt, stream=False):
+    """The reply to a prompt that is sent while three streams are running. They must not suffer."""
+    prompts = ["The ferry", "A child", "Паром"]
+    wait_for(lambda: not server.metric("batch_size"))
+    with ThreadPoolExecutor() as pool:
+        long = {"max_new_tokens": 500, "min_new_tokens": 500}
+        mates = [pool.submit(server.stream, prompt, **long) for prompt in prompts]
+        wait_for(lambda: server.metric("open_requests") == 3)
+        reply = server.post(lmi(prompt, stream))
+    for prompt, mate in zip(prompts, mates, strict=True):
+        tokens = [record["token"]["id"] for record in mate.result()]
+        rows = oracle.logits(oracle.tokenizer.encode(prompt) + tokens[:-1])[-500:]
+        rows[:, tiny.EOS] = -99
+        assert rows[range(500), tokens] == pytest.approx(rows.max(1), abs=1e-3)
+    return reply
+
+
+def test_streams_go_on_where_they_broke(server, folder, tmp_path):
+    save_adapter(folder, tmp_path)
+    assert server.post({"name": "tuned", "src": str(tmp_path)}, "/adapters").is_success
+    lines = "\n".join(json.dumps(lmi(prompt)) for prompt in ("One", "Two"))
+
+    def by_boto3():
+        call = server.runtime.invoke_endpoint_with_response_stream
+        return json.dumps(list(records(call(EndpointName="e", Body=json.dumps(lmi())))))
+
+    def as_lines():
+        headers = {"Content-Type": "application/jsonlines"}
+        return server.http.post("/invocations", content=lines, headers=headers).text
+
+    def by_post(route, body):
+        return lambda: server.post(body, route).text
+
+    calls = [by_post(route, body) for route, body, _ in BODIES.values()]
+    calls += [by_post("/invocations", lmi() | {"adapters": "tuned"}), by_boto3, as_lines]
+    expected = [call() for call in calls]
+    (folder / "fuse").write_text(str(sum(count for *_, count in BODIES.values()) + 4))
+    replies = at_once(lambda call: call(), calls)
+
+    assert list(map(comparable, replies)) == list(map(comparable, expected))
+    assert all(
+        len(set(re.findall(r'"id":"\w*cmpl-\w{8}-|"created":\d+', r))) in (0, 2) for r in replies
+    )
+    assert server.metric("worker_restarts_total") == 1
+    assert server.metric("resumed_requests_total") == len(calls)
+    assert server.metric("errors_total") == 0
+
+
+def test_a_request_that_kills_the_worker_twice_is_refused_alone(server, oracle):
+    before = server.metric("worker_restarts_total")
+    reply = beside_others(server, oracle, "!kill it")
+    assert reply.status_code == 500
+    assert "died 2 times on this request, and the last was killed by SIGABRT" in reply.text
+    assert reply.json()["request_id"] == reply.headers["x-request-id"]
+    assert server.metric("worker_restarts_total") == before + 2
+
+
+def test_a_step_that_never_ends_costs_a_worker_and_no_other_request(server, oracle):
+    with ThreadPoolExecutor() as pool:
+        with server.raw_post(lmi("!hang on")) as client:
+            assert b"200 OK" in client.recv(99)
+            mate = pool.submit(server.generate, "The ferry", max_new_tokens=9)
+            wait_for(lambda: server.metric("open_requests") == 2)
+        assert mate.result()["generated_text"] == oracle.text("The ferry", 9)
+    assert "was stuck in a step for 5 s" in server.log
+
+
+def test_an_engine_on_which_every_step_fails_is_replaced(server, oracle):
+    with server.raw_post(lmi("!break all")):
+        server.wait_for_log("Even one token fails")
+    assert server.generate("A", max_new_tokens=9)["generated_text"] == oracle.text("A", 9)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause", "reason"),
+    [
+        ("!raise it", "generation", "RuntimeError: planted"),
+        ("!nan it", "generation", "nan among its logits"),
+        ("!oom it", "out_of_memory", "MemoryError: planted. Send a shorter prompt"),
+    ],
+)
+def test_a_fault_in_a_step_ends_its_own_stream_alone(server, oracle, prompt, cause, reason):
+    pid, before = server.worker_pid, server.metric("errors_total", cause=cause)
+    reply = beside_others(server, oracle, prompt, stream=True)
+    *tokens, last = records_of(reply)
+    assert 0 < len(tokens) <= 3
+    assert reason in last["error"]
+    server.wait_for_log(f"Request {last['request_id']} failed")
+    server.wait_for_log(f"200 request_id={reply.headers['x-request-id']} cause={cause}")
+    assert (server.worker_pid, server.metric("errors_total", cause=cause)) == (pid, before + 1)

@@ -1,0 +1,64 @@
+"""Plants faults in a worker that has no handler of its own. Python runs it, from PYTHONPATH.
+
+A prompt that begins with `!kill`, `!hang`, `!raise`, `!oom` or `!nan` does that to the step of its
+fourth token; and `!break` fails that step and every later one. If the file that FUSE names has a
+number, the engine waits for that many sequences, takes a dozen steps, and is killed.
+"""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def sabotage():
+    from rollserve.backends.native.runner import NativeRunner
+    from rollserve.engine.loop import RollingEngine
+
+    admit, step, run = RollingEngine._admit, RollingEngine._step, NativeRunner.run
+    faults, fuse, state = {}, Path(os.getenv("FUSE", "/nonexistent")), {"steps": 0, "broken": False}
+
+    def noting(self, request, compiled):
+        if (word := self._tokenizer.decode(request.prompt[1:12]).partition(" ")[0]).startswith("!"):
+            faults[request.id] = word
+        admit(self, request, compiled)
+
+    def fused(self):
+        if fuse.exists():
+            if not state["steps"] and len(self._live) < int(fuse.read_text()):
+                return time.sleep(0.005)
+            if state["steps"] == 12:
+                fuse.unlink()
+                time.sleep(0.3)  # for what has been generated to reach its clients
+                os.kill(os.getpid(), signal.SIGKILL)
+            state["steps"] += 1
+        time.sleep(float(os.getenv("STEP_SECONDS", 0)))
+        return step(self)
+
+    def faulty(self, plan):
+        due = [c.end > c.prompt_length + 2 and faults.get(c.sequence_id) for c in plan]
+        state["broken"] |= "!break" in due
+        if "!kill" in due:
+            os.abort()
+        if "!hang" in due:
+            time.sleep(600)
+        if "!oom" in due:
+            raise MemoryError("planted")
+        if "!raise" in due or state["broken"]:
+            raise RuntimeError("planted")
+        logits, row = run(self, plan), 0
+        for chunk, fault in zip(plan, due, strict=True):
+            if fault == "!nan":
+                logits[row : row + chunk.num_logits] = float("nan")
+            row += chunk.num_logits
+        return logits
+
+    RollingEngine._admit, RollingEngine._step, NativeRunner.run = noting, fused, faulty
+
+
+if any("rollserve.worker.main" in argument for argument in sys.orig_argv):
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    sabotage()
