@@ -4,10 +4,13 @@ Times are `time.monotonic()`, which the processes of one host share.
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
 from weakref import WeakSet
 
 from msgspec import Struct
+
+# A call has reached the handler; waits in an engine's queue; or has been in one of its steps.
+Stage = Literal["begun", "queued", "scheduled"]
 
 
 class Vitals(Struct):
@@ -26,7 +29,7 @@ class Advance(Struct, array_like=True):
     call_id: str
     tokens: int
     prompt_tokens: int  # of the sequences whose first token this is
-    began: float | None  # when the engine took those up
+    is_past: bool  # every sequence is beyond the place at which an earlier worker can have died
     trail: bytes  # for the front to keep, and to give to a worker that has to take the call over
 
 
@@ -40,6 +43,7 @@ class Monitor:
     def __init__(self) -> None:
         self.engines: WeakSet[Monitored] = WeakSet()
         self.publish: Callable[[list[Advance]], None] = lambda advances: None
+        self.reach: Callable[[str, Stage], None] = lambda call_id, stage: None
 
 
 monitor = Monitor()

@@ -6,7 +6,7 @@ import msgspec
 
 from rollserve.errors import Cause
 from rollserve.report import Report
-from rollserve.vitals import Advance, Vitals
+from rollserve.vitals import Advance, Stage, Vitals
 
 LENGTH = struct.Struct("!Q")
 PULSE_SECONDS = 0.5
@@ -69,10 +69,11 @@ class Pulse(_Message):
     handler_busy_since: float | None = None
 
 
-class Begun(_Message):
-    """Sent before the handler sees a call. Until then any other worker could take it."""
+class Reached(_Message):
+    """Sent before the stage begins, since that may kill the worker."""
 
     id: str
+    stage: Stage
 
 
 class Stepped(_Message):
@@ -98,7 +99,7 @@ class Part(_Message):
 
 
 ToWorker = Load | Call | Lockstep | Cancel
-ToFront = Progress | Ready | LoadFailed | Pulse | Begun | Stepped | Head | Part
+ToFront = Progress | Ready | LoadFailed | Pulse | Reached | Stepped | Head | Part
 
 to_worker: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
 to_front: msgspec.msgpack.Decoder[ToFront] = msgspec.msgpack.Decoder(ToFront)

@@ -5,6 +5,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.server import Server, model_folder, wait_for
@@ -49,7 +50,7 @@ def calls(folder):
 
 
 def test_a_deadline_drops_work_whether_running_queued_or_streaming(tmp_path):
-    with serving(tmp_path, "option.predict_timeout=1") as server, ThreadPoolExecutor() as pool:
+    with serving(tmp_path, "option.predict_timeout=2") as server, ThreadPoolExecutor() as pool:
         running = pool.submit(server.post, "wait")
         wait_for(lambda: calls(tmp_path))
         queued = server.post("queued", "/v1/completions")
@@ -112,10 +113,43 @@ def test_a_long_stream_is_no_stall(impatient):
 
 def test_clients_that_stall_lose_their_places(impatient):
     server, _ = impatient
-    with server.raw_post("flood"), server.raw_post("pid", claimed=99) as uploading:
-        assert b"408 Request Timeout" in uploading.recv(999)
+    with server.raw_post("flood") as reading, server.raw_post("pid", claimed=99) as uploading:
+        assert b"408 Request Timeout" in uploading.makefile("rb").read()  # to its end
+        port, front = reading.getsockname()[1], psutil.Process(server.process.pid)
+        wait_for(lambda: all(c.raddr[1:] != (port,) for c in front.net_connections()))
         wait_for(lambda: server.metric("errors_total", cause="slow_client") == 2)
         assert server.metric("open_requests") == 0
+
+
+def test_the_bodies_of_abandoned_calls_are_not_kept(tmp_path):
+    with serving(tmp_path) as server, server.raw_post("wait"):
+        wait_for(lambda: calls(tmp_path))
+        for count in range(1, 21):
+            with server.raw_post("x" * 10_000_000):
+                wait_for(lambda: server.metric("open_requests") == 2)
+            wait_for(lambda: server.metric("errors_total") == count)  # noqa: B023
+        assert psutil.Process(server.worker_pid).memory_info().rss < 150e6
+
+
+def test_a_time_budget_that_no_worker_keeps_is_an_error_in_time(tmp_path):
+    with serving(tmp_path, "option.time_budget=0.1") as server:
+        reply = server.post("wait")
+        assert (reply.status_code, "raise option.time_budget" in reply.text) == (504, True)
+
+
+def test_an_async_handler_that_blocks_its_loop_after_a_stream_is_replaced(tmp_path):
+    handler = """
+        import time
+        from djl_python import Output
+
+        async def handle(inputs):
+            if not inputs.is_empty():
+                time.sleep(inputs.get_as_json())
+                return Output().add_stream_content(letter for letter in "a")
+    """
+    with Server(model_folder(tmp_path, "option.stall_timeout=2", handler)) as server:
+        assert server.post(0).status_code == 200
+        assert "stuck in its handler" in server.post(600).text
 
 
 def test_large_bodies_are_refused_before_they_are_read(impatient):

@@ -9,31 +9,36 @@ from rollserve import wire
 from rollserve.server.docket import Docket
 from rollserve.server.errors import BrokenReplyError
 from rollserve.server.job import Job
+from rollserve.server.worker_process import Death
 from rollserve.vitals import Advance
 
 
 class Court:
     def __init__(self, *names):
-        self.docket, self.jobs = Docket(), {name: Job(wire.Call(name, {}, [])) for name in names}
+        self.docket, self.jobs = Docket(), {}
         self.restart()
-        for job in self.jobs.values():
-            self.docket.add(job)
-        self.begin(*names)
+        self.add(*names)
+        self.reach("scheduled", *names)
+
+    def add(self, *names):
+        for name in names:
+            self.jobs[name] = Job(wire.Call(name, {}, []))
+            self.docket.add(self.jobs[name])
 
     def restart(self):
         self.messages = []
-        self.docket.open(SimpleNamespace(send=self.messages.append))
+        self.docket.open(SimpleNamespace(send=self.messages.append, is_behind=False))
 
-    def begin(self, *names):
+    def reach(self, stage, *names):
         for name in names:
-            self.docket.hear(wire.Begun(name))
+            self.docket.hear(wire.Reached(name, stage))
 
-    def step(self, *names, times=9):
-        for _ in range(times):
-            self.docket.hear(wire.Stepped([Advance(name, 1, 0, None, b"t") for name in names]))
+    def step(self, name, is_past=True):
+        self.reach("scheduled", name)
+        self.docket.hear(wire.Stepped([Advance(name, 1, 0, is_past, b"t")]))
 
-    def die(self):
-        self.docket.close("died", may_repeat=True)
+    def die(self, stuck=None):
+        self.docket.close(Death("died", stuck), may_repeat=True)
         self.restart()
 
     @property
@@ -45,47 +50,82 @@ class Court:
         return [name for name, job in self.jobs.items() if job.cause]
 
 
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("rollserve.server.docket.time", clock)
+    return clock
+
+
 def test_suspects_go_one_at_a_time_and_newcomers_wait():
     court = Court("a", "b")
-    court.step("a", times=2)
+    court.step("a")
     court.die()
-    court.docket.add(Job(wire.Call("new", {}, [])))
-    assert (court.sent, court.messages[0].trail) == (["a"], [b"t", b"t"])
-    court.begin("a")
+    court.add("new")
+    assert (court.sent, court.messages[0].trail) == (["a"], [b"t"])
     court.step("a")
     assert court.sent == ["a", "b"]
-    court.begin("b")
+    court.step("b", is_past=False)
     court.die()
     assert (court.refused, court.sent) == (["b"], ["a"])
     court.step("a")
     assert court.sent == ["a", "new"]
 
 
-def test_a_suspect_whose_client_leaves_does_not_pass_the_blame_on():
-    court = Court("stalls", "innocent")
+def test_jobs_that_were_only_queued_are_no_suspects():
+    court = Court("a")
+    court.add("b", "c")
+    for _ in range(3):
+        court.step("a")
+        assert court.sent == ["a", "b", "c"]
+        court.reach("queued", "b", "c")
+        court.die()
+    assert court.refused == []
+
+
+def test_a_long_trial_lets_others_in_and_then_proves_nothing(clock):
+    court = Court("slow", "innocent")
     court.die()
-    court.begin("stalls")
-    court.docket.withdraw(court.jobs["stalls"])
-    assert [type(message) for message in court.messages] == [wire.Call]
+    court.reach("scheduled", "slow")
+    clock.now += 3
+    court.docket.hear(wire.Pulse())
+    court.reach("scheduled", "innocent")
+    assert court.sent == ["slow", "innocent"]
+    court.die()
+    clock.now += 3
+    court.reach("scheduled", "slow")
+    assert (court.refused, court.sent) == ([], ["slow"])
+    court.die()
+    assert court.refused == ["slow"]
+
+
+def test_a_stuck_step_is_not_the_fault_of_a_job_that_never_got_into_one(clock):
+    court = Court("hangs", "innocent")
+    court.die("in a step")
+    court.reach("scheduled", "hangs")
+    clock.now += 3
+    court.docket.hear(wire.Pulse())
+    court.reach("begun", "innocent")
+    court.die("in a step")
+    assert court.refused == ["hangs"]
+
+
+def test_a_suspect_whose_client_leaves_does_not_pass_the_blame_on():
+    court = Court("hangs", "innocent")
+    court.die()
+    court.reach("scheduled", "hangs")
+    court.docket.withdraw(court.jobs["hangs"])
+    court.reach("scheduled", "innocent")
     court.die()
     assert (court.refused, court.sent) == ([], ["innocent"])
-
-
-def test_it_is_cancelled_once_it_has_passed():
-    court = Court("a", "b")
-    court.die()
-    court.docket.withdraw(court.jobs["a"])
-    court.step("a")
-    assert (court.messages[1], court.sent) == (wire.Cancel("a"), ["a", "b"])
 
 
 def test_jobs_that_keep_passing_their_trials_are_not_resumed_for_ever():
     court = Court("a", "b")
     for _ in range(8):
         assert not court.refused
-        for name in "ab":
-            court.begin(name)
-            court.step(name)
+        court.step("a")
+        court.step("b")
         court.die()
     assert court.refused == ["a", "b"]
 

@@ -17,13 +17,18 @@ from tests.support.server import at_once, wait_for
 
 @pytest.fixture(scope="module")
 def folder(tiny_llama, tmp_path_factory):
-    properties = "option.enable_lora=true\noption.stall_timeout=5\noption.max_model_len=4096"
+    properties = """
+        option.enable_lora=true
+        option.stall_timeout=5
+        option.max_model_len=1024
+        option.max_rolling_batch_prefill_tokens=32
+    """
     return chatty_folder(tiny_llama, tmp_path_factory.mktemp("resume"), properties)
 
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with sabotaged(folder, STEP_SECONDS="0.002") as server:
+    with sabotaged(folder) as server:
         server.http.event_hooks["response"] = [OpenApi(server).check]
         yield server
         wait_for(lambda: server.metric("kv_blocks_used") == server.metric("open_requests") == 0)
@@ -34,21 +39,22 @@ def oracle(folder):
     return tiny.Oracle(folder)
 
 
-def beside_others(server, oracle, prompt, stream=False):
-    """The reply to a prompt that is sent while three streams are running. They must not suffer."""
-    prompts = ["The ferry", "A child", "Паром"]
-    wait_for(lambda: not server.metric("batch_size"))
-    with ThreadPoolExecutor() as pool:
-        long = {"max_new_tokens": 500, "min_new_tokens": 500}
-        mates = [pool.submit(server.stream, prompt, **long) for prompt in prompts]
-        wait_for(lambda: server.metric("open_requests") == 3)
-        reply = server.post(lmi(prompt, stream))
-    for prompt, mate in zip(prompts, mates, strict=True):
-        tokens = [record["token"]["id"] for record in mate.result()]
-        rows = oracle.logits(oracle.tokenizer.encode(prompt) + tokens[:-1])[-500:]
-        rows[:, tiny.EOS] = -99
-        assert rows[range(500), tokens] == pytest.approx(rows.max(1), abs=1e-3)
-    return reply
+@pytest.fixture
+def beside_others(server, folder, oracle):
+    def ask(inputs, stream=False):
+        """The reply to a request that starts together with three streams, which must not suffer."""
+        prompts = ["The ferry", "A child", "Паром"]
+        (folder / "gate").write_text(str(4 if isinstance(inputs, str) else 3 + len(inputs)))
+        with ThreadPoolExecutor() as pool:
+            long = {"max_new_tokens": 60, "min_new_tokens": 60}
+            mates = [pool.submit(server.stream, prompt, **long) for prompt in prompts]
+            reply = server.post(lmi(inputs, stream))
+        for prompt, mate in zip(prompts, mates, strict=True):
+            tokens = [record["token"]["id"] for record in mate.result()]
+            assert tokens == oracle.tokens(prompt, 60, min_new_tokens=60)
+        return reply
+
+    return ask
 
 
 def test_streams_go_on_where_they_broke(server, folder, tmp_path):
@@ -70,7 +76,8 @@ def test_streams_go_on_where_they_broke(server, folder, tmp_path):
     calls = [by_post(route, body) for route, body, _ in BODIES.values()]
     calls += [by_post("/invocations", lmi() | {"adapters": "tuned"}), by_boto3, as_lines]
     expected = [call() for call in calls]
-    (folder / "fuse").write_text(str(sum(count for *_, count in BODIES.values()) + 4))
+    (folder / "fuse").touch()
+    (folder / "gate").write_text(str(sum(count for *_, count in BODIES.values()) + 4))
     replies = at_once(lambda call: call(), calls)
 
     assert list(map(comparable, replies)) == list(map(comparable, expected))
@@ -82,9 +89,10 @@ def test_streams_go_on_where_they_broke(server, folder, tmp_path):
     assert server.metric("errors_total") == 0
 
 
-def test_a_request_that_kills_the_worker_twice_is_refused_alone(server, oracle):
+def test_a_request_that_kills_the_worker_twice_is_refused_alone(server, beside_others):
+    """Its first sequence is well on its way before the second, with a long prompt, does so."""
     before = server.metric("worker_restarts_total")
-    reply = beside_others(server, oracle, "!kill it")
+    reply = beside_others(["A", "!kill " + 3 * tiny.TEXT])
     assert reply.status_code == 500
     assert "died 2 times on this request, and the last was killed by SIGABRT" in reply.text
     assert reply.json()["request_id"] == reply.headers["x-request-id"]
@@ -115,9 +123,9 @@ def test_an_engine_on_which_every_step_fails_is_replaced(server, oracle):
         ("!oom it", "out_of_memory", "MemoryError: planted. Send a shorter prompt"),
     ],
 )
-def test_a_fault_in_a_step_ends_its_own_stream_alone(server, oracle, prompt, cause, reason):
+def test_a_fault_in_a_step_ends_its_own_stream_alone(server, beside_others, prompt, cause, reason):
     pid, before = server.worker_pid, server.metric("errors_total", cause=cause)
-    reply = beside_others(server, oracle, prompt, stream=True)
+    reply = beside_others(prompt, stream=True)
     *tokens, last = records_of(reply)
     assert 0 < len(tokens) <= 3
     assert reason in last["error"]

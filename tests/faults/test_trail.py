@@ -19,13 +19,13 @@ from tests.support.proving import ask, engine_for, responder_for
 from tests.support.sabotage import comparable
 
 
-def attempt(responder, route, body, trail=(), age=0):
+def attempt(responder, route, body, trail=(), age=0, kind="application/json"):
     """The reply, and the steps that the front would have heard of."""
     turn, steps = Turn(HandlerLock(), "call", time.monotonic() - age), []
     turn.trail = trail
     (context := copy_context()).run(current_turn.set, turn)
     with mock.patch.object(monitor, "publish", steps.extend):
-        return context.run(ask, responder, body, route), steps
+        return context.run(ask, responder, body, route, kind), steps
 
 
 def assert_resumes_anywhere(responder, route, body, every=1):
@@ -79,6 +79,18 @@ def test_a_prompt_that_has_changed_is_not_resumed(started):
     assert "has changed since the reply began" in reply.json()["error"]
 
 
+def test_a_line_that_is_now_refused_gives_no_other_line_its_tokens(started):
+    def lines(first):
+        bodies = (first, lmi(temperature=2, seed=1), lmi())
+        return "\n".join(map(json.dumps, bodies))
+
+    responder = responder_for(started)
+    whole, steps = attempt(responder, "/invocations", lines(lmi()), kind="application/jsonlines")
+    trail, changed = [step.trail for step in steps], lines(lmi() | {"adapters": "gone"})
+    again, _ = attempt(responder, "/invocations", changed, trail, kind="application/jsonlines")
+    assert again.text.splitlines()[1:] == whole.text.splitlines()[1:]
+
+
 @pytest.fixture
 def late(monkeypatch):
     """The budget runs out once there is a token."""
@@ -117,7 +129,8 @@ def test_a_reply_that_is_cut_says_so_unasked(started, late, route, body, profile
         assert reply.text.count('"text":"Nobody') == count
 
 
-def test_a_budget_that_is_spent_before_the_first_token_is_an_error(started):
+def test_a_budget_that_is_spent_before_the_first_token_is_an_error(started, monkeypatch):
+    monkeypatch.setattr(Generation, "deliver", lambda self, events: None)
     reply, _ = attempt(responder_for(started, time_budget=5), "/invocations", lmi("A" * 99), age=6)
     assert "time_budget ran out before the first token" in reply.json()["error"]
     assert reply.json()["request_id"] == "call"

@@ -22,9 +22,9 @@ KEY, HUB_TOKEN = "correct-horse", "hf_battery_staple"
 @pytest.fixture(scope="module")
 def server(tiny_llama, tmp_path_factory):
     folder = shutil.copytree(tiny_llama, tmp_path_factory.mktemp("seen") / "model")
-    model_folder(folder, "option.time_budget=3\noption.max_model_len=4096")
+    model_folder(folder, "option.time_budget=5\noption.max_model_len=4096")
     flags = ("--api-key", KEY, "--json-output", "--cloudwatch-namespace", "Tiny")
-    with sabotaged(folder, *flags, HF_TOKEN=HUB_TOKEN, STEP_SECONDS="0.002") as server:
+    with sabotaged(folder, *flags, HF_TOKEN=HUB_TOKEN, STEP_SECONDS="0.003") as server:
         server.http.headers["Authorization"] = f"Bearer {KEY}"
         yield server
 
@@ -149,6 +149,8 @@ def test_a_handler_never_sees_the_key_and_its_errors_forge_no_lines(tmp_path):
         error = server.post("\n2026-01-01 forged\r\x1b[2J https://me:pw@host/").json()["error"]
         assert "'colour': 'red'" in error
         assert KEY not in error
+        assert server.post("", "/v1/completions").json()["error"]["message"].startswith(" {")
+        assert server.post(KEY, "/generate").json()["error"].startswith("(hidden)")
         server.wait_for_log("POST /invocations 424 .* cause=handler")
         assert "\n  2026-01-01 forged\\r\\x1b[2J https://(hidden)@host/" in server.log
 

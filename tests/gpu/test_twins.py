@@ -147,4 +147,4 @@ def test_a_model_generates_through_the_kernels_and_the_graphs_buffers(variant, t
     runner.allocate(256)
     prompts = random_prompts([15, 2, 5], tiny.VOCAB_SIZE)
     assert_matches_oracle(runner, tiny.Oracle(tmp_path), prompts, new_tokens=4, budget=16)
-    assert np.count_nonzero(runner._graphs._inputs[:, 1].cpu()) > 1
+    assert np.count_nonzero(runner.graphs._inputs[:, 1].cpu()) > 1

@@ -103,8 +103,10 @@ class Soak:
             if disaster == "poison":
                 while (reply := self._post("/invocations", sabotage("!kill", False)))[0] == 503:
                     assert self._goes_on(0.01)
-                assert (reply[0], "died 2 times on this request" in reply[1]) == (500, True), reply
-                self.kills += 2
+                # More than twice only if a suspect's client left, or its trial was slow.
+                deaths = re.search(r"Workers died (\d) times on this request", reply[1])
+                assert (reply[0], bool(deaths)) == (500, True), reply
+                self.kills += int(deaths[1])
             else:
                 os.kill(pid := self.server.worker_pid, signal.SIGKILL)
                 self.kills += 1

@@ -35,10 +35,10 @@ def responder_for(started, formatters=None, **properties):
     return Responder(served, started.engine, formatters or Formatters())
 
 
-def ask(responder, body, route="/invocations"):
+def ask(responder, body, route="/invocations", kind="application/json"):
     """The reply that a server would send, without the seconds of starting one."""
     inputs = Input()
-    inputs.properties = {ROUTE: route, "Content-Type": "application/json"}
+    inputs.properties = {ROUTE: route, "Content-Type": kind}
     inputs.content.add("data", as_bytes(body))
     (output,) = responder([inputs])
     content, request = output.read(), httpx.Request("POST", f"http://127.0.0.1{route}")

@@ -16,9 +16,7 @@ def chatty_folder(model, folder, properties=""):
 
 def sabotaged(folder, *arguments, **env):
     saboteur = str(Path(__file__).with_name("saboteur"))
-    return Server(
-        folder, *arguments, env={"PYTHONPATH": saboteur, "FUSE": str(folder / "fuse"), **env}
-    )
+    return Server(folder, *arguments, env={"PYTHONPATH": saboteur, **env})
 
 
 def comparable(body):

@@ -12,7 +12,7 @@ from rollserve.engine.stopping import Transcript
 from rollserve.engine.tokenizer import Tokenizer
 from rollserve.engine.types import ErrorEvent, Event, Request, Score
 from rollserve.errors import GenerationError, RequestError, StartupError
-from rollserve.vitals import Vitals
+from rollserve.vitals import Vitals, monitor
 
 _LEAST_LOGPROB = -9999.0
 
@@ -87,6 +87,7 @@ class VllmEngine:
                 self._drop(message)
 
     def _admit(self, request: Request) -> None:
+        monitor.reach(request.caller, "scheduled")  # as far as we can tell
         try:
             prompt = {"prompt_token_ids": [*request.prompt, *request.generated]}
             self._engine.add_request(request.id, prompt, _sampling_params(request))

@@ -1,5 +1,6 @@
 """The commands that load a model."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,9 @@ from rollserve.cli.common import explaining
 from rollserve.config import API_KEY, tgi
 from rollserve.logs import JSON_LOGS
 
+logger = logging.getLogger(__name__)
+
+_NAMESPACE = "ROLLSERVE_CLOUDWATCH_NAMESPACE"
 _SAGEMAKER_MODEL_ROOT = Path("/opt/ml/models")
 
 Target = Annotated[
@@ -81,7 +85,7 @@ def serve(
     cloudwatch_namespace: Annotated[
         str | None,
         typer.Option(
-            envvar="ROLLSERVE_CLOUDWATCH_NAMESPACE",
+            envvar=_NAMESPACE,
             help="Write metrics for this namespace into the log, in CloudWatch's embedded format.",
         ),
     ] = None,
@@ -103,6 +107,10 @@ def serve(
         from rollserve.server.follower import follow
         from rollserve.server.run import Options, run
 
+        for name in sorted(name for name in os.environ if name.startswith("ROLLSERVE_")):
+            if name not in (known := (API_KEY, JSON_LOGS, _NAMESPACE)):
+                remedy = f"There are {', '.join(known)}; and each setting is OPTION_<KEY>"
+                logger.warning("%s has no effect. %s.", name, remedy)
         roots, deployment, flags = model_root or [], None, _flags(context)
         if os.getenv("SAGEMAKER_MULTI_MODEL", "").lower() == "true":
             roots = roots or [_SAGEMAKER_MODEL_ROOT]

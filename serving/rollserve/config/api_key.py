@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from rollserve.config import API_KEY
+from rollserve.config.entry_point import has_own_code
 from rollserve.config.locate import Deployment
 from rollserve.errors import SettingsError
 
@@ -13,7 +14,9 @@ logger = logging.getLogger(__name__)
 def find_api_key(environ: Mapping[str, str], deployment: Deployment | None) -> str | None:
     key = environ.get(API_KEY)
     if key is None and environ.get("API_KEY"):  # TGI's name, which a user's handler may use too
-        if deployment and not deployment.has_own_code:
+        if deployment and not (
+            deployment.archive or has_own_code(deployment.model_dir, deployment.settings)
+        ):
             key = environ["API_KEY"]
         else:
             logger.warning(

@@ -81,11 +81,6 @@ class Deployment:
         names = ("model", self.settings.served_model_name, *archived, *given, *spelt)
         return [name for name in dict.fromkeys(names) if name]
 
-    @property
-    def has_own_code(self) -> bool:
-        has_file = self.model_dir is not None and (self.model_dir / "model.py").exists()
-        return has_file or bool(self.archive or self.settings.entry_point)
-
     @cached_property
     def archive(self) -> ModelArchive | None:
         return ModelArchive.find(self.model_dir) if self.model_dir else None

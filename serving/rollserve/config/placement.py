@@ -57,8 +57,8 @@ def replica_environments(
     return [{"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares[: settings.max_workers]]
 
 
-def python_command(python: str | Path, module: str, argument: str) -> list[str]:
-    return [str(python), "-u", "-c", _BOOTSTRAP.format(module), argument]
+def python_command(python: str | Path, module: str, *arguments: str) -> list[str]:
+    return [str(python), "-u", "-c", _BOOTSTRAP.format(module), *arguments]
 
 
 def follower_command(

@@ -125,6 +125,8 @@ class Configuration:
                     f"{where} is not a rollserve setting, so only your own handler will see it."
                     + "".join(f" The nearest is {name}." for name in _nearest(key))
                 )
+        if ((settings := self.settings()).time_budget or 0) >= settings.predict_timeout:
+            found.append("option.time_budget has no effect, as option.predict_timeout comes first.")
         return found
 
     def describe(self) -> list[str]:

@@ -28,7 +28,7 @@ from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.stopping import Transcript
 from rollserve.engine.types import ErrorEvent, Event, ModelCard, Request, TokenEvent
 from rollserve.errors import GenerationError, RequestError, describe, is_out_of_memory
-from rollserve.vitals import Vitals
+from rollserve.vitals import Vitals, monitor
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,10 @@ class RollingEngine:
         self._scheduler = scheduler
         self._tokenizer = model.tokenizer
         self._compiler = Compiler(model)
-        self._recovery = Recovery(runner, scheduler, model.tokenizer.letter % model.vocab_size)
+        self._recovery = Recovery(
+            self._replay, scheduler, model.tokenizer.letter % model.vocab_size
+        )
+        self._unscheduled: set[str] = set()
         self._is_in_doubt = False
         self._step_began: float | None = None
         self._compiling: dict[str, Future[Any]] = {}
@@ -125,6 +128,8 @@ class RollingEngine:
             adapter = request.adapter.digest if request.adapter else b""
             scoring = request.prompt_logprobs and request.continues_prompt
             self._scheduler.add(request.id, request.prompt, adapter, scoring, request.generated)
+            self._unscheduled.add(request.id)
+            monitor.reach(request.caller, "queued")
 
     def _step(self) -> list[Event]:
         if self._overlapping:
@@ -139,8 +144,9 @@ class RollingEngine:
 
     def _schedule(self) -> StepPlan:
         for chunk in (plan := self._scheduler.schedule()):
-            transcript = self._live[chunk.sequence_id].transcript
-            transcript.began = transcript.began or self._step_began
+            if chunk.sequence_id in self._unscheduled:
+                self._unscheduled.remove(chunk.sequence_id)
+                monitor.reach(self._live[chunk.sequence_id].request.caller, "scheduled")
         return plan
 
     def _overlapped_step(self, runner: Overlapping) -> list[Event]:
@@ -212,6 +218,10 @@ class RollingEngine:
         culprit = self._recovery.blame(plan, error)
         return [self._fail(self._live[culprit[0]].request, culprit[1])] if culprit else []
 
+    def _replay(self, plan: StepPlan) -> Logits:
+        self._step_began = time.monotonic()  # or a long search for a culprit would pass for a stall
+        return self._runner.run(plan)
+
     def _score(self, chunk: Chunk, rows: Logits) -> None:
         request, _, transcript, _ = self._live[chunk.sequence_id]
         following = request.prompt[chunk.start + 1 : chunk.start + 1 + chunk.num_scored]
@@ -252,5 +262,6 @@ class RollingEngine:
     def _drop(self, request_id: str) -> None:
         self._compiling.pop(request_id, None)
         self._live.pop(request_id, None)
+        self._unscheduled.discard(request_id)
         self._recovery.forget(request_id)
         self._scheduler.remove(request_id)

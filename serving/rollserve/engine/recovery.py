@@ -2,10 +2,11 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
-from rollserve.engine.runner import Chunk, Runner, StepPlan
+from rollserve.engine.runner import Chunk, Logits, StepPlan
 from rollserve.engine.scheduler import Scheduler
 from rollserve.errors import describe, is_out_of_memory
 
@@ -19,8 +20,10 @@ class BrokenEngineError(Exception):
 
 
 class Recovery:
-    def __init__(self, runner: Runner, scheduler: Scheduler, plain_token: int) -> None:
-        self._runner = runner
+    def __init__(
+        self, run: Callable[[StepPlan], Logits], scheduler: Scheduler, plain_token: int
+    ) -> None:
+        self._run = run
         self._scheduler = scheduler
         self._probe = Chunk("probe", [plain_token], 0, 1, [0], samples=True)
         self._retries: Counter[str] = Counter()
@@ -42,7 +45,7 @@ class Recovery:
         """A fault of the device, or in the weights, would otherwise fail each request in turn."""
         self._scheduler.rewind()
         try:
-            logits = self._runner.run([self._probe])
+            logits = self._run([self._probe])
         except Exception as error:
             raise BrokenEngineError(f"Even one token fails: {describe(error)}") from None
         if not np.isfinite(logits.max()):
@@ -64,7 +67,7 @@ class Recovery:
         for chunk in reversed(plan):  # the newest is the likeliest
             try:
                 for piece in self._scheduler.replay(chunk):
-                    self._runner.run([piece])
+                    self._run([piece])
             except Exception as error:
                 return chunk.sequence_id, error.with_traceback(None)
         return None

@@ -21,7 +21,6 @@ class Transcript:
         self._num_tokens = 0
         self._num_repeated = len(request.generated)  # events that went out from an earlier engine
         self.prompt_scores: list[Score] = []
-        self.began: float | None = None
         for token_id in request.generated:
             self.push(token_id)
 
@@ -43,8 +42,10 @@ class Transcript:
         silent = reason == "eos_token" or (reason and not request.include_stop)
         text = "" if silent else self._detokenizer.push(token_id)
         special = token_id in self._special_ids
-        first = (self.prompt_scores, self.began) if self._num_tokens == 1 else ((), None)
-        self._held.append(TokenEvent(request.id, token_id, text, score, special, None, *first))
+        prompt_scores = self.prompt_scores if self._num_tokens == 1 else ()
+        self._held.append(
+            TokenEvent(request.id, token_id, text, score, special, None, prompt_scores)
+        )
 
         held_text = "".join(event.text for event in self._held)
         if (cut := self._find_stop(held_text, len(text))) is not None:

@@ -72,7 +72,7 @@ class Request:
     continues_prompt: bool = True  # an encoder-decoder model's reply is a text of its own
     generated: Sequence[int] = ()  # by an earlier engine. The events begin after these
     id: str = field(default_factory=lambda: uuid4().hex)
-    caller: str = ""  # the HTTP request's id, for the log
+    caller: str = ""  # the HTTP request's id
 
     @property
     def context(self) -> Sequence[int]:
@@ -98,7 +98,6 @@ class TokenEvent:
     special: bool = False
     finish_reason: FinishReason | None = None  # set on a request's last event
     prompt_scores: Sequence[Score] = ()  # on its first, for each prompt token but the first
-    began: float | None = field(default=None, compare=False)  # on its first: when work on it did
 
     @property
     def logprob(self) -> float | None:

@@ -92,6 +92,8 @@ class Turn:
                 self.take()
 
 
+_LONG_WORK = threading.Semaphore(2)  # each may take thirty times its body in memory
+
 current_turn: ContextVar[Turn | None] = ContextVar("current_turn", default=None)
 
 
@@ -100,7 +102,7 @@ def current_call_id() -> str:
 
 
 def show_life() -> None:
-    """From long work of ours that keeps its turn, and would otherwise be taken for a stall."""
+    """From work that keeps its turn for long, and would otherwise be taken for a stall."""
     if turn := current_turn.get():
         turn.touch()
 
@@ -111,7 +113,9 @@ def out_of_turn() -> Iterator[None]:
     if (turn := current_turn.get()) is None or not turn.is_ours:
         yield
         return
-    with turn.waiting(lambda: None):
+    with turn.waiting(lambda: None), _LONG_WORK:
+        if turn.cancelled:
+            raise CancelledError
         yield
 
 

@@ -14,10 +14,10 @@ def as_bytes(value: Any) -> bytes:
     """Text and bytes as they are, and anything else as JSON."""
     if isinstance(value, str):
         return value.encode()
-    return bytes(value) if isinstance(value, bytes | bytearray | memoryview) else _as_json(value)
+    return bytes(value) if isinstance(value, bytes | bytearray | memoryview) else as_json(value)
 
 
-def _as_json(value: Any, indent: int | None = 2) -> bytes:
+def as_json(value: Any, indent: int | None = 2) -> bytes:
     separators = (",", ":") if indent else None  # DJL's style
     return json.dumps(
         value,
@@ -38,7 +38,7 @@ def _plain(value: Any) -> Any:
 
 
 def _outputs_line(item: Any) -> bytes:
-    return _as_json({"outputs": item}, indent=None) + b"\n"
+    return as_json({"outputs": item}, indent=None) + b"\n"
 
 
 class Output:
@@ -126,7 +126,7 @@ class Output:
     def add_as_json(
         self, val: Any, key: str | None = None, batch_index: int | None = None
     ) -> "Output":
-        return self.add(_as_json(val), key, batch_index)
+        return self.add(as_json(val), key, batch_index)
 
     def add_as_numpy(
         self, np_list: Iterable[Any], key: str | None = None, batch_index: int | None = None

@@ -112,8 +112,10 @@ class LmiExchange(InputsExchange):
             ]
             details = {"inputs": best.prompt, **_ending(best), **tokens}
             result["details"] = details | {"best_of_sequences": sequences}
-        elif self.wants_details or best.was_cut:
+        elif self.wants_details:
             result["details"] = {**_ending(best), "inputs": best.prompt, **tokens}
+        elif best.was_cut:
+            result["details"] = _ending(best)
         return result
 
     def token(self, token: Token) -> dict[str, Any]:

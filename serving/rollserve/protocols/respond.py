@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 from rollserve import framing
@@ -39,14 +39,22 @@ class Responder:
         call_id = (turn and turn.call_id) or inputs.get_property("requestId") or ""
         arrived = (turn and turn.arrived) or time.monotonic()
         until = settings.time_budget and arrived + settings.time_budget
-        start = partial(self._start, Trail(call_id, turn.trail if turn else None), until)
-        if is_lines(inputs):
+        trail = Trail(call_id, turn.trail if turn else None, is_one := not is_lines(inputs))
+        start = partial(self._start, trail, count(), until)
+        if not is_one:
             window = 2 * settings.max_rolling_batch_size
             return answer_lines(inputs, partial(start, may_stream=False), window)
         return start(inputs, may_stream=True)
 
-    def _start(self, trail: Trail, until: float | None, inputs: Input, may_stream: bool) -> Output:
-        route = inputs.get_property(ROUTE) or "/invocations"
+    def _start(
+        self,
+        trail: Trail,
+        lines: Iterator[int],
+        until: float | None,
+        inputs: Input,
+        may_stream: bool,
+    ) -> Output:
+        line, route = next(lines), inputs.get_property(ROUTE) or "/invocations"
         # Formatters were written for LMI's one route. Other servers' clients need their own shapes.
         formatters = self._formatters if route == "/invocations" else Formatters()
         body: dict[str, Any] = {}
@@ -69,7 +77,7 @@ class Responder:
                     body = read_body(data, inputs._media_type == "text/plain")
                 exchange = exchange_for(body)
                 _parse(exchange, body)
-            past, requests = trail.take_up(exchange)
+            past, requests = trail.take_up(exchange, line)
         except (RequestError, GenerationError) as error:
             (refusal := Output())._fail(_failure(exchange, error, trail.call_id))
             return refusal

@@ -89,7 +89,7 @@ def _explain(detail: Any, body: Any) -> str:
     field = ".".join(map(str, _path(detail["loc"], body))) or "The body"
     if detail["type"] == "missing":
         return f"{field} is required"
-    message = detail["msg"].removeprefix("Value error, ")
+    message = detail["msg"].removeprefix("Value error, ").partition(" after validation")[0]
     if detail["type"] == "model_type":
         message = "Input should be an object"
     given = detail["input"]

@@ -24,7 +24,7 @@ from rollserve.errors import Cause, GenerationError, RequestError, describe, is_
 from rollserve.messages import Input, Output
 from rollserve.messages.deferred import show_life
 from rollserve.messages.input import ROUTE
-from rollserve.messages.output import CAUSE
+from rollserve.messages.output import CAUSE, as_json
 from rollserve.protocols.completions import Prompts
 from rollserve.protocols.lines import as_line, is_lines, split_lines
 from rollserve.protocols.parse import read_json
@@ -250,7 +250,7 @@ def _reply(request: Input, job: Job) -> Output:
     try:
         if not isinstance(job.outcome, list):
             raise job.outcome or AssertionError
-        return output.add_as_json(job.write(job.outcome))
+        return output.add(as_json(job.write(job.outcome), indent=None))
     except (RequestError, GenerationError, ValueError) as error:  # the last is JSON's, for a NaN
         is_openai = (request.get_property(ROUTE) or "").startswith("/v1/")
         code, record = error_record("openai" if is_openai else "dynamic", error)

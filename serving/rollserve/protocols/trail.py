@@ -20,6 +20,8 @@ from rollserve.errors import GenerationError
 from rollserve.protocols.exchange import Exchange
 from rollserve.vitals import Advance
 
+_TOKENS_TO_BE_PAST = 4  # an engine may die a few steps beyond the last that the front has heard of
+
 
 class _Origin(NamedTuple):
     """What parsing the body again would not give, and a check on what it should."""
@@ -39,11 +41,14 @@ _decode = msgspec.msgpack.Decoder(_Step).decode
 
 
 class Trail:
-    def __init__(self, call_id: str, steps: Sequence[bytes] | None) -> None:
-        """`steps` is None for a call that may not be taken over, and is only counted."""
+    def __init__(self, call_id: str, steps: Sequence[bytes] | None, is_one: bool) -> None:
+        """`steps` is None for a call that may not be taken over, and is only counted.
+
+        Unless it `is_one` exchange, no one exchange can tell how far the call has come.
+        """
         self.call_id = call_id
         self._is_kept = steps is not None
-        self._numbers = count()
+        self._may_clear = is_one
         self._origins: dict[str, _Origin] = {}
         self._events: defaultdict[str, list[tuple[int, TokenEvent]]] = defaultdict(list)
         order = count()
@@ -52,12 +57,12 @@ class Trail:
             for event in events:
                 self._events[event.request_id].append((next(order), event))
 
-    def take_up(self, exchange: Exchange) -> tuple[list[TokenEvent], list[Request]]:
+    def take_up(self, exchange: Exchange, line: int) -> tuple[list[TokenEvent], list[Request]]:
         """The events that there have been, in their order, and the requests that are to go on."""
         past, requests = [], []
         for reply in exchange.replies:
             # A user's handler may ask several times in one call, and then our own ids stay.
-            name = f"{self.call_id}-{next(self._numbers)}" if self._is_kept else reply.request.id
+            name = f"{self.call_id}-{line}-{reply.index}" if self._is_kept else reply.request.id
             request = replace(reply.request, id=name, caller=self.call_id)
             if origin := self._origins.get(name):
                 if origin.fingerprint != _fingerprint(request):
@@ -76,7 +81,8 @@ class Trail:
 
     def reporter(self, requests: Sequence[Request], created: int) -> Reporter:
         unheard = {request.id: request for request in requests if not request.generated}
-        call_id, is_kept = self.call_id, self._is_kept
+        owed = dict.fromkeys((request.id for request in requests), _TOKENS_TO_BE_PAST)
+        call_id, is_kept, may_clear = self.call_id, self._is_kept, self._may_clear
 
         def report(events: list[TokenEvent]) -> Advance:
             new = [unheard.pop(e.request_id) for e in events if e.request_id in unheard]
@@ -84,8 +90,11 @@ class Trail:
             if is_kept:
                 origins = [_Origin(r.id, r.sampling.seed, created, _fingerprint(r)) for r in new]
                 trail = msgspec.msgpack.encode(_Step(origins, events))
-            began = next((event.began for event in events if event.began), None)
-            return Advance(call_id, len(events), sum(len(r.prompt) for r in new), began, trail)
+            for event in events:
+                if (left := owed.pop(event.request_id, 0) - 1) > 0 and not event.finish_reason:
+                    owed[event.request_id] = left
+            read = sum(len(request.prompt) for request in new)
+            return Advance(call_id, len(events), read, may_clear and not owed, trail)
 
         return report
 

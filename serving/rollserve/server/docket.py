@@ -1,21 +1,24 @@
 """A replica's jobs: which to send to its worker next, and what becomes of them when that dies.
 
-Any job that was running may be what killed it. So the next worker gets those one at a time, each
-on trial until it has gone past where it had been. If that worker dies too, we know the culprit.
+Any job that the worker was at may be what killed it. So the next worker gets those one at a time,
+each on trial until it is past where it had been. If that worker dies too, with just one job that is
+not yet past, we know the culprit.
 """
 
 import logging
+import time
 from collections import deque
 
 from rollserve import wire
 from rollserve.server.job import Job
 from rollserve.server.metrics import metrics
-from rollserve.server.worker_process import WorkerProcess
+from rollserve.server.worker_process import Death, News, WorkerProcess
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_STEPS = 4  # an engine may die a few steps beyond the last that the front has heard of
+_FIRST_TRIAL_SECONDS = 2  # for which others wait. Each further death makes it five times as long
 _MAX_DEATHS = 8  # for a job that kills workers at random, and so passes its trials
+_STEPS_TO_LEAVE = 4  # after which a job that was cancelled is surely out of the batch
 
 
 class Docket:
@@ -24,6 +27,8 @@ class Docket:
         self._waiting: deque[Job] = deque()
         self._sent: dict[str, Job] = {}
         self._on_trial: Job | None = None
+        self._trial_ends = 0.0
+        self._doubtful_steps = 0  # in which a suspect whose client has left may still be running
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._sent)
@@ -33,69 +38,78 @@ class Docket:
         self._send_more()
 
     def withdraw(self, job: Job) -> None:
-        job.is_over = True
         if job in self._waiting:
             self._waiting.remove(job)
-        # A trial goes on without its client, or the next job would be blamed for this one's work.
-        elif job is not self._on_trial and job.id in self._sent and self._worker:
+        elif job.id in self._sent and self._worker:
             del self._sent[job.id]
             self._worker.send(wire.Cancel(job.id))
+            if not job.is_past:
+                self._doubtful_steps = _STEPS_TO_LEAVE
+            self._send_more()
 
     def open(self, worker: WorkerProcess) -> None:
         self._worker = worker
         self._send_more()
 
-    def hear(self, message: wire.Begun | wire.Stepped | wire.Head | wire.Part) -> None:
+    def hear(self, message: News) -> None:
         if isinstance(message, wire.Stepped):
+            self._doubtful_steps = max(0, self._doubtful_steps - 1)
             for advance in message.advances:
                 metrics.count("prompt_tokens", advance.prompt_tokens)
                 metrics.count("generated_tokens", advance.tokens)
                 if job := self._sent.get(advance.call_id):
                     job.advance(advance)
-        elif job := self._sent.get(message.id):
-            if isinstance(message, wire.Begun):
-                job.begin()
+        elif not isinstance(message, wire.Pulse) and (job := self._sent.get(message.id)):
+            if isinstance(message, wire.Reached):
+                job.reach(message.stage)
             else:
                 job.put(message)
                 if not message.more:
                     del self._sent[job.id]
                 elif job.is_over:
                     self.withdraw(job)
-        if (job := self._on_trial) and (job.id not in self._sent or job.num_steps >= _TRIAL_STEPS):
-            self._on_trial = None
-            if job.is_over:
-                self.withdraw(job)
-            self._send_more()
+        self._send_more()
 
-    def close(self, fate: str, may_repeat: bool) -> bool:
-        """The worker has died. True if it was running a job."""
+    def close(self, death: Death, may_repeat: bool) -> bool:
+        """True if the worker was at a job when it died."""
         jobs = list(self._sent.values())
-        running = [job for job in jobs if job.is_running]
-        culprit = running[0] if len(running) == 1 else self._on_trial
+        stages = ("scheduled",) if death.stuck == "in a step" else ("begun", "scheduled")
+        suspects = [job for job in jobs if job.stage in stages]
+        uncleared = [job for job in suspects if not job.is_past]
+        culprit = uncleared[0] if len(uncleared) == 1 and not self._doubtful_steps else None
+        for job in suspects:
+            job.deaths += 1
         for job in jobs:
-            if job.is_running and not (may_repeat and job.call.function is None):
+            if job.stage and not (may_repeat and job.call.function is None):
                 why = "Your handler may have acted on it, so it was not run again."
-                job.break_off(f"The worker {fate} during this request. {why}", "worker_died")
-            elif job.is_running and job.deaths >= (1 if job is culprit else _MAX_DEATHS - 1):
-                logger.error("Request %s is refused: %d workers died on it", job.id, job.deaths + 1)
+                job.break_off(f"The worker {death.fate} during this request. {why}", "worker_died")
+            elif job.deaths >= (2 if job is culprit else _MAX_DEATHS):
+                logger.error("Request %s is refused: %d workers died on it", job.id, job.deaths)
                 reason = (
-                    f"Workers died {job.deaths + 1} times on this request, and the last {fate}."
+                    f"Workers died {job.deaths} times on this request, and the last {death.fate}."
                 )
                 job.break_off(f"{reason} Change it before you try again.", "worker_died")
-            elif job.is_running and not job.is_over:
+            elif job.stage:
                 metrics.count("resumed_requests")
-            job.interrupt()
-        self._waiting.extendleft(job for job in reversed(jobs) if not job.is_over)
-        self._worker, self._sent, self._on_trial = None, {}, None
-        return bool(running)
+            job.stage, job.is_past = None, False
+        was_asked = bool(suspects or self._doubtful_steps)
+        self._waiting = deque(self.give_up())
+        return was_asked
 
     def give_up(self) -> list[Job]:
         jobs = [*self._sent.values(), *self._waiting]
-        self._worker, self._sent, self._on_trial, self._waiting = None, {}, None, deque()
+        self._worker, self._sent, self._waiting = None, {}, deque()
+        self._on_trial, self._doubtful_steps = None, 0
         return [job for job in jobs if not job.is_over]
 
     def _send_more(self) -> None:
-        while self._worker and self._waiting and not self._on_trial:
+        while self._waiting and self._worker and not (self._worker.is_behind or self._is_trying()):
             job = self._waiting.popleft()
             self._sent[job.id], self._on_trial = job, job if job.deaths else None
+            self._trial_ends = time.monotonic() + _FIRST_TRIAL_SECONDS * 5 ** (job.deaths - 1)
             self._worker.send(job.attempt())
+
+    def _is_trying(self) -> bool:
+        if (job := self._on_trial) is None or job.is_past or job.id not in self._sent:
+            return False
+        return time.monotonic() < self._trial_ends

@@ -5,13 +5,14 @@ import json
 import logging
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 from uuid import uuid4
 
 from fastapi import Response
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from rollserve.config import API_KEY
 from rollserve.dialects import dialect_of
 from rollserve.errors import Cause
 from rollserve.server.errors import RefusalError
@@ -24,20 +25,22 @@ CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 
 _HEALTH = {("GET", "/ping"), ("POST", "/ping"), ("GET", "/health"), ("GET", "/")}
 _SCRAPES = ("/metrics", "/server/metrics")
-_NO_REPLY = 499  # nginx's status for a client that left first
+NO_REPLY = 499  # nginx's status for a client that left first
 
 
 @dataclass
 class Visit:
+    KEY: ClassVar = "rollserve.visit"  # in the request's scope
+
     id: str = field(default_factory=lambda: str(uuid4()))
     arrived: float = field(default_factory=time.monotonic)
-    status: int = _NO_REPLY
+    status: int | None = None
     cause: Cause | None = None
     job: Job | None = None
 
     @classmethod
     def of(cls, scope: Scope) -> "Visit":
-        visit: Visit = scope["rollserve.visit"]
+        visit: Visit = scope[cls.KEY]
         return visit
 
 
@@ -49,19 +52,22 @@ class Door:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        visit = scope["rollserve.visit"] = Visit()
+        visit = scope[Visit.KEY] = Visit()
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         is_health = (scope["method"], path) in _HEALTH
 
         async def stamped(message: Message) -> None:
             if message["type"] == "http.response.start":
-                visit.status = message["status"]
+                visit.status = visit.status or message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", visit.id.encode())]
             await send(message)
 
         app = self._app
         if self._api_key and not (is_health or _take_key(scope, self._api_key)):
-            message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
+            message = (
+                "The API key is missing or wrong. Send it as Authorization: Bearer KEY; from boto3 "
+                f"as CustomAttributes='api_key=KEY'; or for rollserve's commands, set {API_KEY}."
+            )
             refusal = RefusalError(401, "UnauthorizedException", message, "unauthorized")
             code, headers, body = refusal.written(dialect_of(path, "rolling"))
             app, visit.cause = Response(body, code, headers), refusal.cause
@@ -96,6 +102,7 @@ def _take_key(scope: Scope, key: str) -> bool:
 def _account(scope: Scope, visit: Visit) -> None:
     job, seconds = visit.job, {"request": time.monotonic() - visit.arrived}
     counts: dict[str, Any] = {}
+    visit.status = visit.status or NO_REPLY
     if job and job.began:
         seconds["queue"] = job.began - visit.arrived
     if job and job.first_token_at:

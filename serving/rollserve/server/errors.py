@@ -13,7 +13,6 @@ _TGI = {
     503: (429, "overloaded"),
     504: (504, "incomplete_generation"),
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class RefusalError(Exception):
@@ -21,6 +20,7 @@ class RefusalError(Exception):
         """`kind` is DJL's name for it."""
         super().__init__(message)
         self.code, self.kind, self.cause = code, kind, cause
+        self.headers = {"WWW-Authenticate": "Bearer"} if code == 401 else {}
 
     def record(self, dialect: Dialect) -> dict[str, Any]:
         if dialect == "openai":
@@ -33,12 +33,13 @@ class RefusalError(Exception):
         """The status, headers and body."""
         code = _TGI[self.code][0] if dialect == "tgi" and self.code in _TGI else self.code
         body = json.dumps(self.record(dialect), indent=2) + "\n"
-        return code, {"Content-Type": framing.JSON, **_HEADERS.get(self.code, {})}, body.encode()
+        return code, {"Content-Type": framing.JSON, **self.headers}, body.encode()
 
 
 class UnavailableError(RefusalError):
     def __init__(self, message: str, cause: Cause = "unavailable") -> None:
         super().__init__(503, "WlmCapacityException", message, cause)
+        self.headers["Retry-After"] = "1"
 
 
 class BrokenReplyError(RefusalError):

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from rollserve import framing, wire
 from rollserve.dialects import Dialect, dialect_of
 from rollserve.messages.input import ROUTE
-from rollserve.server.door import CUSTOM_ATTRIBUTES, Visit
+from rollserve.server.door import CUSTOM_ATTRIBUTES, NO_REPLY, Visit
 from rollserve.server.errors import BrokenReplyError, RefusalError
 from rollserve.server.job import Job
 from rollserve.server.supervisor import Supervisor
@@ -63,10 +62,10 @@ class Invocation(Response):
         self._properties = {**_as_properties(headers), ROUTE: route}
         self._adapt = adapt
         self._dialect = dialect_of(route, settings.profile)
-        self._writing_since: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, visit = Request(scope, receive), Visit.of(scope)
+        request = Request(scope, receive)
+        visit = self._visit = Visit.of(scope)
         try:
             with self._supervisor.admit() as hold:
                 patience = min(self._settings.stall_timeout, self._settings.predict_timeout)
@@ -83,16 +82,14 @@ class Invocation(Response):
 
     async def _attend(self, job: Job, receive: Receive, send: Send) -> None:
         # With the body read, the only thing left to receive is the client's departure.
-        tasks = asyncio.create_task(self._answer(job, send)), asyncio.ensure_future(receive())
-        (answer, departure), patience = tasks, self._settings.stall_timeout
+        answer = asyncio.create_task(self._answer(job, send))
+        departure = asyncio.ensure_future(receive())
         try:
-            while not answer.done():
-                blocked = time.monotonic() - (self._writing_since or time.monotonic())
-                if departure.done() or blocked >= patience:
-                    job.cause = job.cause or ("disconnected" if departure.done() else "slow_client")
-                    return
-                await asyncio.wait(tasks, timeout=patience - blocked, return_when="FIRST_COMPLETED")
-            answer.result()
+            await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                answer.result()
+            else:
+                job.cause = job.cause or "disconnected"
         finally:
             answer.cancel()
             departure.cancel()
@@ -106,9 +103,12 @@ class Invocation(Response):
         await self._send(reply, send)
 
     async def _send(self, reply: Reply, send: Send) -> None:
+        self._visit.status = reply.code  # which a gateway hides
         if self._adapt:
             reply = await self._adapt(reply)
         headers = _sendable(reply.headers.items())
+        if self._visit.status == 408:
+            headers.append((b"connection", b"close"))
         if reply.code in (204, 304):  # which HTTP forbids a body
             reply = Reply(reply.code, {}, b"")
         elif reply.rest is None:
@@ -116,9 +116,7 @@ class Invocation(Response):
         await send({"type": "http.response.start", "status": reply.code, "headers": headers})
 
         async def write(data: bytes, more: bool = True) -> None:
-            self._writing_since = time.monotonic()
             await send({"type": "http.response.body", "body": data, "more_body": more})
-            self._writing_since = None
 
         if reply.rest is None:
             await write(reply.data, more=False)
@@ -159,7 +157,7 @@ async def read_body(
         raise RefusalError(408, "TimeoutException", message, "slow_client") from None
     except ClientDisconnect:
         raise RefusalError(
-            400, "BadRequestException", "The body ends early.", "disconnected"
+            NO_REPLY, "BadRequestException", "The body ends early.", "disconnected"
         ) from None
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rollserve import wire
 from rollserve.errors import Cause
 from rollserve.server.errors import BrokenReplyError, RefusalError
-from rollserve.vitals import Advance
+from rollserve.vitals import Advance, Stage
 
 MAX_BACKLOG_BYTES = 64 << 20  # of a stream, that its client has yet to read
 _MESSAGE_OVERHEAD_BYTES = 256
@@ -24,10 +24,10 @@ class Job:
         self.call = call
         self.is_over = False  # no more is wanted from a worker
         self.cause: Cause | None = None
-        self.deaths = 0  # of workers that had begun it
+        self.deaths = 0  # of workers that were at it
 
-        self.is_running = False  # these two are of its present worker
-        self.num_steps = 0
+        self.stage: Stage | None = None  # these two are of its present worker
+        self.is_past = False  # the place at which the last one died
 
         self.began: float | None = None
         self.first_token_at: float | None = None
@@ -44,23 +44,21 @@ class Job:
         self._replayed = (0, 0)
         return replace(self.call, trail=self._trail)
 
-    def begin(self) -> None:
-        self.is_running, self.began = True, self.began or time.monotonic()
-
-    def interrupt(self) -> None:
-        self.deaths += self.is_running
-        self.is_running, self.num_steps = False, 0
+    def reach(self, stage: Stage) -> None:
+        if self.stage != "scheduled":
+            self.stage = stage
+            if not (self.tokens or self.deaths):
+                self.began = None if stage == "queued" else time.monotonic()
 
     def advance(self, advance: Advance) -> None:
-        self.num_steps += 1
+        self.is_past = advance.is_past and self.deaths > 0
         self.prompt_tokens += advance.prompt_tokens
         self.tokens += advance.tokens
         if advance.trail:
             self._trail.append(advance.trail)
         if advance.tokens:
             self.last_token_at = time.monotonic()
-            if self.first_token_at is None:
-                self.first_token_at, self.began = self.last_token_at, advance.began or self.began
+            self.first_token_at = self.first_token_at or self.last_token_at
 
     def put(self, chunk: Chunk) -> None:
         """It never waits, so a slow client holds up nobody."""

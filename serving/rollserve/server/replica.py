@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 # request may be that request's doing, and a few of those must not take the model down for all.
 _MAX_FAILURES = 3
 _MAX_KILLS = 10
+_STALL_WEIGHT = 3  # as each keeps every caller waiting for minutes
 _PROBATION_SECONDS = 60
 _RESTART_DELAYS = (0, 1, 3)  # seconds
 
@@ -43,14 +44,15 @@ class Replica:
             self.state, began = "serving", time.monotonic()
             self.docket.open(worker)
             await worker.relay(self.docket.hear, settings)
-            self.state, fate = "restarting", await worker.stop()
-            logger.error("Worker %d %s", worker.pid, fate)
+            self.state, death = "restarting", await worker.stop()
+            logger.error("Worker %d %s", worker.pid, death.fate)
             metrics.count("worker_restarts")
-            was_asked = self.docket.close(fate, worker.may_repeat)
-            if is_first or worker.has_answered or time.monotonic() - began > _PROBATION_SECONDS:
+            was_asked = self.docket.close(death, worker.may_repeat)
+            has_lasted = time.monotonic() - began > _PROBATION_SECONDS and not death.stuck
+            if is_first or worker.has_answered or has_lasted:
                 self._failures = self._kills = 0
             else:
-                self._kills += was_asked
+                self._kills += was_asked * (_STALL_WEIGHT if death.stuck else 1)
                 self._failures += not was_asked
             is_first = False
             await self._restart()

@@ -14,9 +14,11 @@ import uvicorn
 import uvloop
 
 from rollserve.config.locate import Deployment
+from rollserve.config.settings import Settings
 from rollserve.errors import StartupError
 from rollserve.server import cloudwatch
 from rollserve.server.app import create_app
+from rollserve.server.connection import impatient_connection
 from rollserve.server.metrics import metrics
 from rollserve.server.models import Models
 from rollserve.server.supervisor import DRAIN_SECONDS, Supervisor
@@ -56,9 +58,11 @@ async def _serve(
     logger.info("Listening on %s%s%s", url, others, " with an API key" if options.api_key else "")
 
     models = Models(Supervisor(deployment) if deployment else None, options.roots)
+    settings = deployment.settings if deployment else Settings()
     server = uvicorn.Server(
         uvicorn.Config(
             create_app(models, options.api_key),
+            http=impatient_connection(settings.stall_timeout),
             log_config=None,
             log_level="warning",
             access_log=False,

@@ -25,7 +25,8 @@ def runtime_routes(models: Models) -> APIRouter:
         try:
             supervisor = models.find(request.headers.get(TARGET_MODEL))
         except RefusalError as refusal:
-            Visit.of(request.scope).cause = refusal.cause
+            visit = Visit.of(request.scope)
+            visit.status, visit.cause = refusal.code, refusal.cause
             return _model_error(Reply.refusing(refusal)).as_response()
         return Invocation(supervisor, "/invocations", _forwarded(request.headers), adapt)
 

@@ -15,7 +15,7 @@ from rollserve.config.placement import Placement, replica_environments
 from rollserve.errors import StartupError
 from rollserve.report import Report
 from rollserve.resources import visible_gpus
-from rollserve.server.errors import UnavailableError
+from rollserve.server.errors import RefusalError, UnavailableError
 from rollserve.server.job import Job
 from rollserve.server.replica import Replica, State
 from rollserve.server.requirements import python_for
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 DRAIN_SECONDS = 25  # SageMaker sends SIGKILL 30 s after SIGTERM
 MAX_HELD_BYTES = 512 << 20  # of the bodies of open requests, each kept in case its worker dies
 
+_BUDGET_GRACE_SECONDS = 3
 _BEST_FIRST: tuple[State, ...] = ("serving", "restarting", "loading", "failed")
 
 
@@ -102,14 +103,18 @@ class Supervisor:
     @contextmanager
     def running(self, job: Job, replica: Replica | None = None) -> Iterator[None]:
         """Until its deadline, or until the caller leaves the block."""
-        seconds = self._settings.predict_timeout
+        seconds, key = self._settings.predict_timeout, "predict_timeout"
+        # Only a worker can write the text so far. If none does, an error in time is the next best.
+        budget = None if job.call.function else self._settings.time_budget
+        if budget and budget + _BUDGET_GRACE_SECONDS < seconds:
+            seconds, key = budget + _BUDGET_GRACE_SECONDS, "time_budget"
 
         def withdraw() -> None:
             for holder in self.replicas:
                 holder.docket.withdraw(job)
 
         def expire() -> None:
-            remedy = "Ask for less, or raise option.predict_timeout."
+            remedy = f"Ask for less, or raise option.{key}."
             job.break_off(f"The request took more than {seconds:g} s. {remedy}", "timeout")
             withdraw()
 
@@ -130,7 +135,8 @@ class Supervisor:
         if replica.state in ("serving", "restarting"):
             replica.docket.add(job)
         else:
-            job.fail(UnavailableError("The worker died and will not start again. See the log."))
+            message = "The worker died and will not start again. See the log."
+            job.fail(RefusalError(503, "EngineException", message, "unavailable"))
 
     async def _keep_alive(self, replica: Replica) -> None:
         await replica.keep_alive(self._settings)

@@ -9,6 +9,7 @@ import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from rollserve import wire
 from rollserve.config.placement import python_command
@@ -24,7 +25,15 @@ _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CAC
 # not one that is stuck, and nor would the processes that it has started.
 _UNDERTAKER = 'read -r _; kill -s KILL -- "-$0"'
 
-Listener = Callable[[wire.Begun | wire.Stepped | wire.Head | wire.Part], None]
+_MAX_UNREAD_BYTES = 16 << 20
+
+News = wire.Pulse | wire.Reached | wire.Stepped | wire.Head | wire.Part
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class Death(NamedTuple):
+    fate: str  # such as "exited with status 1"
+    stuck: str | None = None  # where, if we killed it for that
 
 
 class LoadCrashedError(StartupError):
@@ -38,7 +47,8 @@ class WorkerProcess:
         self,
         process: Process,
         undertaker: Process,
-        streams: tuple[asyncio.StreamReader, asyncio.StreamWriter],
+        to_worker: Streams,
+        from_worker: Streams,
         on_report: Callable[[Report], None],
     ) -> None:
         self.has_answered = False
@@ -46,10 +56,10 @@ class WorkerProcess:
         self.pulse = wire.Pulse()
         self._process = process
         self._undertaker = undertaker
-        self._reader, self._writer = streams
+        self._writer, (self._reader, self._unused_writer) = to_worker[1], from_worker
         self._on_report = on_report
         self._silence = 0.0  # counted in checks, so that a pause of the whole machine is none
-        self._fate: str | None = None  # if it was we who killed it
+        self._death: Death | None = None  # if it was we who killed it
         self._exit = asyncio.create_task(self._bury())
 
     @classmethod
@@ -62,14 +72,16 @@ class WorkerProcess:
             os.environ | dict(share) | {name: str(path.absolute()) for name, path in caches.items()}
         )
         environ["PATH"] = os.pathsep.join([str(python.parent), os.getenv("PATH", os.defpath)])
-        ours, theirs = socket.socketpair()
-        with theirs:
+        # One for each way. On a shared one, a failed write would lose a dead worker's last words.
+        (to_worker, its_input), (from_worker, its_output) = socket.socketpair(), socket.socketpair()
+        with its_input, its_output:
+            descriptors = its_input.fileno(), its_output.fileno()
             process = await asyncio.create_subprocess_exec(
-                *python_command(python, "rollserve.worker.main", str(theirs.fileno())),
+                *python_command(python, "rollserve.worker.main", *map(str, descriptors)),
                 stdin=DEVNULL,
                 stdout=sys.stderr,  # the log; standard output is for a command's own results
                 env=environ,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 start_new_session=True,  # Ctrl-C is for the front, which lets requests finish
             )
         undertaker = await asyncio.create_subprocess_exec(
@@ -79,11 +91,18 @@ class WorkerProcess:
             stderr=DEVNULL,
             start_new_session=True,
         )
-        return cls(process, undertaker, await asyncio.open_unix_connection(sock=ours), on_report)
+        streams = [await asyncio.open_unix_connection(sock=end) for end in (to_worker, from_worker)]
+        return cls(process, undertaker, streams[0], streams[1], on_report)
 
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    @property
+    def is_behind(self) -> bool:
+        """Then calls had better wait with us, where they can still be withdrawn."""
+        is_open = not self._writer.is_closing()
+        return is_open and self._writer.transport.get_write_buffer_size() > _MAX_UNREAD_BYTES
 
     async def load(self, load: wire.Load) -> list[str]:
         """Returns the adapters that it could not load, and does without."""
@@ -99,17 +118,17 @@ class WorkerProcess:
                 crash = LoadCrashedError(status := self._exit.result())
                 raise NoMemoryError(str(crash)) if status == -signal.SIGKILL else crash
 
-    async def relay(self, listener: Listener, settings: Settings) -> None:
+    async def relay(self, listener: Callable[[News], None], settings: Settings) -> None:
         """Pass on what the worker says of its calls, until it dies or stalls."""
         watching = asyncio.create_task(self._watch(settings))
         try:
             while message := await self._receive():
                 self._silence = 0
+                assert isinstance(message, News)
                 if isinstance(message, wire.Pulse):
                     self._count(message)
-                    continue
-                assert isinstance(message, wire.Begun | wire.Stepped | wire.Head | wire.Part)
-                self.has_answered |= isinstance(message, wire.Head | wire.Part) and not message.more
+                elif isinstance(message, wire.Head | wire.Part):
+                    self.has_answered |= not (message.more or message.cause)
                 listener(message)
         finally:
             watching.cancel()
@@ -119,19 +138,19 @@ class WorkerProcess:
         if not self._writer.is_closing():
             self._writer.write(wire.encode(message))
 
-    def kill(self, fate: str) -> None:
-        self._fate = self._fate or fate
+    def kill(self, fate: str, stuck: str | None = None) -> None:
+        self._death = self._death or Death(fate, stuck)
         if not self._exit.done():
             self._kill_group()
 
-    async def stop(self) -> str:
-        """Returns how it ended."""
+    async def stop(self) -> Death:
         self._writer.close()  # which a healthy worker takes as its cue
         await asyncio.wait([self._exit], timeout=2)
         if not self._exit.done():
             self._kill_group()
         status = await asyncio.shield(self._exit)
-        return self._fate or _describe_exit(status)
+        self._unused_writer.close()
+        return self._death or Death(_describe_exit(status))
 
     async def _watch(self, settings: Settings) -> None:
         patience = settings.handler_timeout
@@ -143,9 +162,11 @@ class WorkerProcess:
                 *(("in a step", began, settings.stall_timeout) for began in steps),
             ):
                 if began and self.pulse.sent - began > limit:
-                    self.kill(f"was stuck {where} for {limit:g} s (option.stall_timeout)")
+                    self.kill(f"was stuck {where} for {limit:g} s (option.stall_timeout)", where)
             if self._silence > patience:
-                self.kill(f"gave no sign of life for {patience:g} s (option.stall_timeout)")
+                self.kill(
+                    f"gave no sign of life for {patience:g} s (option.stall_timeout)", "anywhere"
+                )
             self._silence += wire.PULSE_SECONDS
 
     def _count(self, pulse: wire.Pulse) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import time
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, NoReturn
@@ -27,7 +28,7 @@ def drive_concurrently(handler: DjlHandler, inbox: Inbox) -> NoReturn:
 
     def show_life() -> None:
         """It is the loop that can be stuck here. A task that waits for ever is only cancelled."""
-        inbox.handler_lock.touch()
+        inbox.loop_seen = time.monotonic()
         handler.loop.call_later(wire.PULSE_SECONDS, show_life)
 
     show_life()

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from rollserve import framing
+from rollserve.config.entry_point import BUILT_IN
 from rollserve.config.settings import Settings
 from rollserve.errors import StartupError, describe, is_out_of_memory
 from rollserve.messages import Input, Output, formatters, forms, records
@@ -21,7 +22,6 @@ from rollserve.worker.tickets import Ticket, failure_of
 
 logger = logging.getLogger(__name__)
 
-BUILT_IN = "rollserve.model"
 _RESET = "reset_rollingbatch"
 _TASK_BATCH_SIZE = 32  # of the built-in handler, for models that do not generate
 
@@ -122,7 +122,7 @@ class DjlHandler:
     def failure(self, ticket: Ticket, error: BaseException) -> Output:
         if ticket.call.function and isinstance(error, StartupError):
             return Output().error(describe(error), 507 if is_out_of_memory(error) else 424)
-        return failure_of(ticket.call.id, error)
+        return failure_of(ticket.call, error)
 
     def _function(self, name: str) -> Callable[[Input], Any] | None:
         """The module's own, or else the built-in handler's if that has a model."""

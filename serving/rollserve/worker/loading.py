@@ -8,24 +8,12 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from rollserve.config.entry_point import BUILT_IN, LMI_BUILT_INS
 from rollserve.config.settings import Settings
 from rollserve.errors import StartupError
 from rollserve.messages import formatters
-from rollserve.worker.djl import BUILT_IN
 
 logger = logging.getLogger(__name__)
-
-# LMI has a built-in handler for each of its backends. Ours picks the backend itself.
-_LMI_BUILT_INS = frozenset(
-    f"djl_python.{name}"
-    for name in (
-        "huggingface",
-        "deepspeed",
-        "fastertransformer",
-        "tensorrt_llm",
-        "lmi_vllm.vllm_async_service",
-    )
-)
 
 
 def enter(model_dir: Path) -> None:
@@ -33,17 +21,11 @@ def enter(model_dir: Path) -> None:
     sys.path.insert(0, str(model_dir))
 
 
-def has_own_code(model_dir: Path, settings: Settings) -> bool:
-    if settings.entry_point:
-        return settings.entry_point not in (BUILT_IN, *_LMI_BUILT_INS)
-    return (model_dir / "model.py").is_file()
-
-
 def find_module(model_dir: Path, settings: Settings) -> ModuleType:
     """The one with DJL's `handle`."""
     own = model_dir / "model.py"
     entry_point = settings.entry_point or (own.name if own.is_file() else BUILT_IN)
-    if entry_point in _LMI_BUILT_INS:
+    if entry_point in LMI_BUILT_INS:
         entry_point = BUILT_IN
         if own.is_file() and b"put_formatter" in own.read_bytes():
             import_entry_point(model_dir, own.name)  # for its decorators to run

@@ -42,7 +42,9 @@ class Ranks:
             ours, theirs = socket.socketpair()
             with theirs:
                 process = subprocess.Popen(
-                    python_command(sys.executable, "rollserve.worker.main", str(theirs.fileno())),
+                    python_command(
+                        sys.executable, "rollserve.worker.main", *[str(theirs.fileno())] * 2
+                    ),
                     env=os.environ | _variables(rank, degree),
                     pass_fds=[theirs.fileno()],
                 )

@@ -1,4 +1,4 @@
-"""The worker's main(). Its one argument is the descriptor of a socket to the front."""
+"""The worker's main(). Its arguments are the descriptors of sockets from and to the front."""
 
 import logging
 import os
@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from typing import NoReturn
 
 from rollserve import wire
+from rollserve.config.entry_point import has_own_code
 from rollserve.config.placement import Placement
 from rollserve.config.settings import Settings
 from rollserve.config.torchserve import ModelArchive
@@ -33,11 +34,12 @@ logger = logging.getLogger("rollserve.worker")
 
 
 class Channel:
-    def __init__(self, descriptor: int) -> None:
-        os.set_inheritable(descriptor, False)
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.setblocking(True)
-        self._reader = self._socket.makefile("rb")
+    def __init__(self, incoming: int, outgoing: int) -> None:
+        for descriptor in (incoming, outgoing):
+            os.set_inheritable(descriptor, False)
+            os.set_blocking(descriptor, True)
+        self._socket = socket.socket(fileno=outgoing)
+        self._reader = os.fdopen(incoming, "rb")
         self._writing = threading.Lock()
 
     def receive(self) -> wire.ToWorker:
@@ -65,7 +67,7 @@ class Channel:
 def main() -> None:
     configure_logging()
     threading.excepthook = _on_thread_failure
-    channel = Channel(int(sys.argv[1]))
+    channel = Channel(*map(int, sys.argv[1:]))
     load = channel.receive()
     assert isinstance(load, wire.Load)
     journal.connect(load.reports, lambda report: channel.send(wire.Progress(report)))
@@ -89,6 +91,7 @@ def main() -> None:
     if place and place.rank:
         keep_step(handler, orders.get, inbox)
     monitor.publish = lambda advances: channel.send(wire.Stepped(advances))
+    monitor.reach = lambda call_id, stage: channel.send(wire.Reached(call_id, stage))
     start_thread(partial(pulse.beat, inbox))
     if isinstance(handler, DjlHandler) and handler.mode == "async":
         drive_concurrently(handler, inbox)
@@ -98,7 +101,7 @@ def main() -> None:
 
 def _start_ranks(load: wire.Load, settings: Settings) -> Ranks | None:
     degree = settings.tensor_parallel_degree or len(visible_gpus())
-    is_own = loading.has_own_code(Path(load.model_dir), settings)
+    is_own = has_own_code(Path(load.model_dir), settings)
     if not (settings.is_mpi and is_own):
         return None
     os.environ.update(launch_variables(max(degree, 1)))  # which a lone rank may read too
@@ -114,7 +117,7 @@ def _load(load: wire.Load, settings: Settings) -> Handler:
     placement = {"model_dir": str(model_dir), "device_id": str(device_id)}
     if degree := place.degree if place else settings.tensor_parallel_degree:
         placement["tensor_parallel_degree"] = str(degree)
-    elif "tensor_parallel_degree" in load.properties and loading.has_own_code(model_dir, settings):
+    elif "tensor_parallel_degree" in load.properties and has_own_code(model_dir, settings):
         placement["tensor_parallel_degree"] = str(len(gpus) or 1)  # which is what `max` means
     handler = DjlHandler(loading.find_module(model_dir, settings), settings, placement)
     handler.warm_up(load.properties)

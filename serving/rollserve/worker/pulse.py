@@ -12,5 +12,6 @@ def beat(inbox: Inbox) -> NoReturn:
     while True:
         now = time.monotonic()
         engines = [engine.vitals() for engine in list(monitor.engines)]
-        inbox.send(wire.Pulse(now, engines, inbox.handler_lock.busy_since))
+        since = min(filter(None, (inbox.handler_lock.busy_since, inbox.loop_seen)), default=None)
+        inbox.send(wire.Pulse(now, engines, since))
         time.sleep(wire.PULSE_SECONDS)

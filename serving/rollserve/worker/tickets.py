@@ -4,21 +4,25 @@ import json
 import logging
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
-from queue import Empty, SimpleQueue
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 from rollserve import framing, wire
+from rollserve.dialects import dialect_of, openai_error, tgi_error
 from rollserve.errors import CancelledError, Cause, describe, is_out_of_memory
+from rollserve.logs import hide_secrets
 from rollserve.messages import Output, PairList
 from rollserve.messages.deferred import (
     EarlyFailureError,
     HandlerLock,
     Turn,
     current_turn,
+    show_life,
     users_turn,
 )
+from rollserve.messages.input import ROUTE
 from rollserve.messages.output import CAUSE, as_bytes
 
 logger = logging.getLogger(__name__)
@@ -45,13 +49,13 @@ class Ticket:
         return self._headers is not None
 
     def begin(self) -> None:
-        self._inbox.send(wire.Begun(self.call.id))
+        self._inbox.send(wire.Reached(self.call.id, "begun"))
 
     def write(self, data: bytes, head: Output, more: bool = True) -> None:
         """Send a chunk. The first goes with the status and the headers of `head`."""
         if self.cancelled:
             return None
-        (current_turn.get() or self.turn).touch()
+        show_life()
         if self.begun:
             return self._inbox.send(wire.Part(self.call.id, data, more, self.turn.cause))
         if not 200 <= (code := int(head.code)) <= 599:
@@ -74,9 +78,9 @@ class Ticket:
             if not self.cancelled:
                 self._send(output)
         except BaseException as error:
-            failure = failure_of(self.call.id, error)
+            failure = failure_of(self.call, error)
             if self.begun:
-                self._break_off(describe(error), failure.code)
+                self._break_off(hide_secrets(describe(error)), failure.code)
             else:
                 self._send(failure)
         self.close()
@@ -113,7 +117,7 @@ class Ticket:
 
     def _break_off(self, reason: str, code: int) -> None:
         self.turn.cause = _cause(code)
-        record = {"error": reason, "code": code, "request_id": self.call.id}
+        record = _error_record(self.call, reason, code, lmi={"error": reason, "code": code})
         self.write(framing.last_record(record, self._headers or {}), Output(), more=False)
 
 
@@ -122,29 +126,32 @@ class Inbox:
         self.send = send
         self.handler_lock = HandlerLock()
         self.open: dict[str, Ticket] = {}
-        self._arrivals: SimpleQueue[Ticket] = SimpleQueue()
-        self._put_back: Ticket | None = None
+        self.loop_seen: float | None = None  # when an async handler's event loop last came round
+        self._arrivals: OrderedDict[str, Ticket] = OrderedDict()
+        self._changed = threading.Condition()
 
     def add(self, call: wire.Call) -> None:
-        self.open[call.id] = ticket = Ticket(call, self)
-        self._arrivals.put(ticket)
+        with self._changed:
+            self.open[call.id] = self._arrivals[call.id] = Ticket(call, self)
+            self._changed.notify()
 
     def cancel(self, call_id: str) -> None:
+        with self._changed:
+            if unseen := self._arrivals.pop(call_id, None):  # and its body goes with it
+                unseen.close()
         if ticket := self.open.get(call_id):
             ticket.turn.cancel()
 
-    def take(self, until: float | None = None) -> Ticket | None:
-        """The oldest call that is still wanted, or None if none has come by that time."""
-        while True:
-            ticket, self._put_back = self._put_back, None
-            try:
-                timeout = None if until is None else max(0, until - time.monotonic())
-                ticket = ticket or self._arrivals.get(timeout=timeout)
-            except Empty:
+    def take(self, until: float | None = None, for_handle: bool = False) -> Ticket | None:
+        """The oldest call. None if none has come by that time, or if it is not `for_handle`."""
+        with self._changed:
+            timeout = None if until is None else max(0, until - time.monotonic())
+            if not self._changed.wait_for(lambda: self._arrivals, timeout):
                 return None
-            if not ticket.cancelled:
-                return ticket
-            ticket.close()
+            ticket = next(iter(self._arrivals.values()))
+            return (
+                None if for_handle and ticket.call.function else self._arrivals.pop(ticket.call.id)
+            )
 
     def wait(self) -> Ticket:
         ticket = self.take()
@@ -155,22 +162,26 @@ class Inbox:
         """A batch. It waits for no more than `delay` seconds from the first call's arrival."""
         batch = [first]
         while len(batch) < size and not first.call.function:
-            if (ticket := self.take(first.arrived + delay)) is None:
-                break
-            if ticket.call.function:  # which is for another function than `handle`
-                self._put_back = ticket
+            if (ticket := self.take(first.arrived + delay, for_handle=True)) is None:
                 break
             batch.append(ticket)
         return batch
 
 
-def failure_of(call_id: str, error: BaseException) -> Output:
+def failure_of(call: wire.Call, error: BaseException) -> Output:
     if not isinstance(error, CancelledError):
-        logger.error("The handler failed on request %s", call_id, exc_info=error)
-    output = Output().error(reason_of(error), 507 if is_out_of_memory(error) else 424)
-    record = json.loads(output.read()) | {"request_id": call_id}
+        logger.error("The handler failed on request %s", call.id, exc_info=error)
+    code, reason = 507 if is_out_of_memory(error) else 424, hide_secrets(reason_of(error))
+    output = Output().error(reason, code)
+    record = _error_record(call, reason, code, lmi=json.loads(output.read()))
     output.content = PairList()
     return output.add_as_json(record)
+
+
+def _error_record(call: wire.Call, reason: str, code: int, lmi: dict[str, Any]) -> dict[str, Any]:
+    others = {"openai": openai_error(code, reason), "tgi": tgi_error("generation", reason)}
+    dialect = dialect_of(call.properties.get(ROUTE, ""), "rolling")
+    return others.get(dialect, lmi) | {"request_id": call.id}
 
 
 def reason_of(error: BaseException) -> str:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from rollserve.errors import describe
 from rollserve.messages import Output
-from rollserve.messages.deferred import Turn, current_turn
+from rollserve.messages.deferred import Turn, current_turn, show_life
 from rollserve.worker.handler import Handler
 from rollserve.worker.tickets import Inbox, Ticket, start_thread
 
@@ -52,7 +52,6 @@ class Turns:
 
     def _run(self, tickets: list[Ticket], turn: Turn) -> None:
         current_turn.set(turn)
-        turn.touch()  # as a batch may have taken long to gather
         deferred = []
         for ticket, output in answers(self._handler, tickets):
             if output._is_deferred:
@@ -75,6 +74,7 @@ def answers(handler: Handler, tickets: list[Ticket]) -> Iterator[tuple[Ticket, O
         return
     for ticket in tickets:
         ticket.begin()
+    show_life()  # as this may follow a wait for the batch to fill, or a try that failed
     try:
         outputs = handler.answer(tickets)
     except BaseException as error:

@@ -1,8 +1,9 @@
 """Plants faults in a worker that has no handler of its own. Python runs it, from PYTHONPATH.
 
 A prompt that begins with `!kill`, `!hang`, `!raise`, `!oom` or `!nan` does that to the step of its
-fourth token; and `!break` fails that step and every later one. If the file that FUSE names has a
-number, the engine waits for that many sequences, takes a dozen steps, and is killed.
+fourth token; and `!break` fails that step and every later one. A file `gate` in the model folder
+holds the engine until it has as many sequences as the file says. With a file `fuse`, it then
+takes a dozen steps and is killed.
 """
 
 import os
@@ -17,7 +18,7 @@ def sabotage():
     from rollserve.engine.loop import RollingEngine
 
     admit, step, run = RollingEngine._admit, RollingEngine._step, NativeRunner.run
-    faults, fuse, state = {}, Path(os.getenv("FUSE", "/nonexistent")), {"steps": 0, "broken": False}
+    faults, gate, fuse, state = {}, Path("gate"), Path("fuse"), {"steps": 0, "broken": False}
 
     def noting(self, request, compiled):
         if (word := self._tokenizer.decode(request.prompt[1:12]).partition(" ")[0]).startswith("!"):
@@ -25,9 +26,11 @@ def sabotage():
         admit(self, request, compiled)
 
     def fused(self):
-        if fuse.exists():
-            if not state["steps"] and len(self._live) < int(fuse.read_text()):
+        if gate.exists():
+            if len(self._live) < int(gate.read_text()):
                 return time.sleep(0.005)
+            gate.unlink()
+        if fuse.exists():
             if state["steps"] == 12:
                 fuse.unlink()
                 time.sleep(0.3)  # for what has been generated to reach its clients
