@@ -26,7 +26,7 @@ SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(CSRC)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help install serve image run push pins test test-faults test-4.57 test-neon test-container \
+.PHONY: help install serve image run push pins test test-models test-faults test-4.57 test-neon test-container \
   test-notebooks test-packages test-sanitize test-scale test-triton gpu-check soak fuzz \
   lint format bench sweep clean
 
@@ -69,6 +69,9 @@ pins: ## Pin the image's dependencies afresh, within constraints.txt
 test: $(INSTALLED) .venv-tgi/installed ## Run the tests
 	$(BIN)/$(PYTEST)
 
+test-models: $(INSTALLED) ## Test real models from the Hub against transformers, and the memory of loading
+	$(BIN)/$(PYTEST) tests/models
+
 test-faults: $(INSTALLED) ## Test recovery, limits and metrics, with a short soak and some fuzzing
 	$(BIN)/$(PYTEST) tests/faults tests/soak
 
@@ -100,7 +103,7 @@ $(OLD)/installed: $(SOURCES)
 	touch $@
 
 test-4.57: $(OLD)/installed ## Run the backends' tests on transformers 4.57, in .venv-4.57
-	$(OLD)/bin/$(PYTEST) tests/native tests/scheduler_based tests/proof tests/server/test_real_models.py
+	$(OLD)/bin/$(PYTEST) tests/native tests/scheduler_based tests/proof tests/models
 
 test-neon: $(INSTALLED) ## Test the Arm kernels under qemu-user
 	$(BIN)/python -m tests.neon

@@ -185,6 +185,7 @@ def test_a_deployment_written_for_tgi_gets_its_replies_on_invocations(tiny_llama
         "--max-best-of",
         4,
         "--json-output",
+        "--disable-grammar-support",
     ]
     with Server(
         *flags, env=env | {"OPTION_CHAT_TEMPLATE": "Q # {{ messages[0].content }}"}, cwd=tmp_path
@@ -204,4 +205,6 @@ def test_a_deployment_written_for_tgi_gets_its_replies_on_invocations(tiny_llama
         said = "".join(chunk["choices"][0]["delta"]["content"] for chunk in records_of(response))
         assert said == oracle.text(oracle.tokenizer.encode("Q # Gulls?")[1:], 3)
         assert server.info["max_total_tokens"] == 64
-        assert "option.json_output (from the command line) is not supported" in server.log
+        assert (
+            "option.disable_grammar_support (from the command line) is not supported" in server.log
+        )
