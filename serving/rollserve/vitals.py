@@ -29,7 +29,7 @@ class Advance(Struct, array_like=True):
     call_id: str
     tokens: int
     prompt_tokens: int  # of the sequences whose first token this is
-    is_past: bool  # every sequence is beyond the place at which an earlier worker can have died
+    is_past: bool  # it is beyond the place at which an earlier worker can have died
     trail: bytes  # for the front to keep, and to give to a worker that has to take the call over
 
 
@@ -43,7 +43,7 @@ class Monitor:
     def __init__(self) -> None:
         self.engines: WeakSet[Monitored] = WeakSet()
         self.publish: Callable[[list[Advance]], None] = lambda advances: None
-        self.reach: Callable[[str, Stage], None] = lambda call_id, stage: None
+        self.reach: Callable[[str, Stage, str], None] = lambda call_id, stage, sequence_id: None
 
 
 monitor = Monitor()

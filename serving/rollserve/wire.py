@@ -33,6 +33,7 @@ class Call(_Message):
     function: str | None = None  # of the handler's module, such as `register_adapter`
     arrived: float = 0.0  # by the monotonic clock
     trail: list[bytes] = []  # from the Advances of workers that died during it
+    scheduled: list[str] = []  # the sequences that those had taken up
 
 
 class Lockstep(_Message):
@@ -74,6 +75,7 @@ class Reached(_Message):
 
     id: str
     stage: Stage
+    sequence_id: str = ""
 
 
 class Stepped(_Message):

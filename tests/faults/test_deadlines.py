@@ -30,7 +30,12 @@ HANDLER = """
             print(order := inputs.get_as_json(), file=calls)
         while order.startswith("wait") and Path("slow").exists():
             time.sleep(0.01)
+        if order.startswith("fork") and not os.fork():
+            os.setsid()
+            while Path("slow").exists():
+                time.sleep(0.01)
         if order.endswith("crash"):
+            time.sleep(0.2)
             os._exit(3)
         if order in ("drip", "flood"):
             size, pause = (1, 0.1) if order == "drip" else (9999, 0)
@@ -77,6 +82,15 @@ def test_a_call_that_had_begun_is_not_made_again_and_those_behind_it_are_kept(tm
         assert "Your handler may have acted on it" in crashing.result().json()["message"]
         assert behind.result().status_code == 200
         assert calls(tmp_path) == ["wait, then crash", "behind"]
+
+
+def test_a_child_that_keeps_the_socket_open_does_not_hide_a_death(tmp_path):
+    with serving(tmp_path) as server:
+        try:
+            assert "exited with status 3" in server.post("fork and crash").text
+            assert server.post("pid").status_code == 200
+        finally:
+            (tmp_path / "slow").unlink()
 
 
 def test_a_few_calls_that_crash_do_not_take_the_model_down(tmp_path):

@@ -10,7 +10,7 @@ from rollserve.server.docket import Docket
 from rollserve.server.errors import BrokenReplyError
 from rollserve.server.job import Job
 from rollserve.server.worker_process import Death
-from rollserve.vitals import Advance
+from rollserve.vitals import Advance, Vitals
 
 
 class Court:
@@ -118,6 +118,21 @@ def test_a_suspect_whose_client_leaves_does_not_pass_the_blame_on():
     court.reach("scheduled", "innocent")
     court.die()
     assert (court.refused, court.sent) == ([], ["innocent"])
+
+
+@pytest.mark.parametrize("stuck", ["in a step", None])
+def test_a_client_that_leaves_does_not_shield_the_culprit(clock, stuck):
+    """It never got into the step that is stuck; or it had gone before the fatal one began."""
+    court = Court("culprit")
+    court.die(stuck)
+    court.reach("scheduled", "culprit")
+    clock.now += 3
+    court.add("impatient")
+    court.reach("begun" if stuck else "scheduled", "impatient")
+    court.docket.withdraw(court.jobs["impatient"])
+    court.docket.hear(wire.Pulse(9, [Vitals(step_began=1 if stuck else 8)]))
+    court.die(stuck)
+    assert court.refused == ["culprit"]
 
 
 def test_jobs_that_keep_passing_their_trials_are_not_resumed_for_ever():

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 from rollserve.engine.client import Generation
+from rollserve.framing import JSON_LINES
 from rollserve.messages.deferred import HandlerLock, Turn, current_turn
 from rollserve.vitals import monitor
 from tests.faults.bodies import BODIES, CHAT, lmi
@@ -19,10 +20,10 @@ from tests.support.proving import ask, engine_for, responder_for
 from tests.support.sabotage import comparable
 
 
-def attempt(responder, route, body, trail=(), age=0, kind="application/json"):
+def attempt(responder, route, body, trail=(), age=0, kind="application/json", scheduled=()):
     """The reply, and the steps that the front would have heard of."""
     turn, steps = Turn(HandlerLock(), "call", time.monotonic() - age), []
-    turn.trail = trail
+    turn.trail, turn.scheduled = trail, scheduled
     (context := copy_context()).run(current_turn.set, turn)
     with mock.patch.object(monitor, "publish", steps.extend):
         return context.run(ask, responder, body, route, kind), steps
@@ -79,15 +80,22 @@ def test_a_prompt_that_has_changed_is_not_resumed(started):
     assert "has changed since the reply began" in reply.json()["error"]
 
 
+def test_a_call_is_past_once_the_sequences_that_were_running_are(started):
+    responder, lines = responder_for(started), "\n".join([json.dumps(lmi())] * 99)
+    _, steps = attempt(responder, "/invocations", lines, kind=JSON_LINES, scheduled=["call-1-0"])
+    first = next(index for index, step in enumerate(steps) if step.is_past)
+    assert sum(step.trail.count(b"request_id\xa8call-1-0") for step in steps[: first + 1]) == 4
+
+
 def test_a_line_that_is_now_refused_gives_no_other_line_its_tokens(started):
     def lines(first):
         bodies = (first, lmi(temperature=2, seed=1), lmi())
         return "\n".join(map(json.dumps, bodies))
 
     responder = responder_for(started)
-    whole, steps = attempt(responder, "/invocations", lines(lmi()), kind="application/jsonlines")
+    whole, steps = attempt(responder, "/invocations", lines(lmi()), kind=JSON_LINES)
     trail, changed = [step.trail for step in steps], lines(lmi() | {"adapters": "gone"})
-    again, _ = attempt(responder, "/invocations", changed, trail, kind="application/jsonlines")
+    again, _ = attempt(responder, "/invocations", changed, trail, kind=JSON_LINES)
     assert again.text.splitlines()[1:] == whole.text.splitlines()[1:]
 
 

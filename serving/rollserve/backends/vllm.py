@@ -87,7 +87,7 @@ class VllmEngine:
                 self._drop(message)
 
     def _admit(self, request: Request) -> None:
-        monitor.reach(request.caller, "scheduled")  # as far as we can tell
+        monitor.reach(request.caller, "scheduled", request.id)  # as far as we can tell
         try:
             prompt = {"prompt_token_ids": [*request.prompt, *request.generated]}
             self._engine.add_request(request.id, prompt, _sampling_params(request))

@@ -37,6 +37,9 @@ class Hardware:
         if torch.cuda.is_available():
             torch.cuda.set_device(device := torch.device("cuda", local_rank))
             best = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+            if dtype == torch.bfloat16 != best:
+                logger.warning("option.dtype=bf16 is served as fp16, since this GPU has no bf16")
+                dtype = best
             name = TRITON if find_spec("triton") and not settings.disable_custom_kernels else None
             logger.info(
                 "Kernels: %s on %s", name or "plain torch ops", torch.cuda.get_device_name()

@@ -65,6 +65,8 @@ class NativeBackend:
             exact = not isinstance(ops, PlainOps) and degree == 1
             proof.batching(runner, probes, alone, 0.0 if exact else tolerance(ops.dtype))
             if isinstance(runner, DrawingRunner):
+                if not (runner.graphs or task.settings.enforce_eager):
+                    task.report.warn("There are no CUDA graphs. Set option.enforce_eager=true.")
                 card = ModelCard(
                     "", task.tokenizer, self._spec.vocab_size, max_model_len, frozenset(), False
                 )

@@ -129,7 +129,7 @@ class RollingEngine:
             scoring = request.prompt_logprobs and request.continues_prompt
             self._scheduler.add(request.id, request.prompt, adapter, scoring, request.generated)
             self._unscheduled.add(request.id)
-            monitor.reach(request.caller, "queued")
+            monitor.reach(request.caller, "queued", request.id)
 
     def _step(self) -> list[Event]:
         if self._overlapping:
@@ -146,7 +146,8 @@ class RollingEngine:
         for chunk in (plan := self._scheduler.schedule()):
             if chunk.sequence_id in self._unscheduled:
                 self._unscheduled.remove(chunk.sequence_id)
-                monitor.reach(self._live[chunk.sequence_id].request.caller, "scheduled")
+                request = self._live[chunk.sequence_id].request
+                monitor.reach(request.caller, "scheduled", request.id)
         return plan
 
     def _overlapped_step(self, runner: Overlapping) -> list[Event]:

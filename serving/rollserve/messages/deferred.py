@@ -51,6 +51,7 @@ class Turn:
         self.call_id = call_id
         self.arrived = arrived
         self.trail: Sequence[bytes] | None = None  # for a call that another worker may take over
+        self.scheduled: Sequence[str] = ()  # the sequences that earlier workers had taken up
         self.cause: Cause | None = None  # of a failure that the status came too early to show
         self._handler_lock = handler_lock
         self._interrupt: Callable[[], None] | None = None

@@ -39,9 +39,9 @@ class Responder:
         call_id = (turn and turn.call_id) or inputs.get_property("requestId") or ""
         arrived = (turn and turn.arrived) or time.monotonic()
         until = settings.time_budget and arrived + settings.time_budget
-        trail = Trail(call_id, turn.trail if turn else None, is_one := not is_lines(inputs))
+        trail = Trail(call_id, turn.trail, turn.scheduled) if turn else Trail(call_id, None, ())
         start = partial(self._start, trail, count(), until)
-        if not is_one:
+        if is_lines(inputs):
             window = 2 * settings.max_rolling_batch_size
             return answer_lines(inputs, partial(start, may_stream=False), window)
         return start(inputs, may_stream=True)

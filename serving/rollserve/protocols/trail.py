@@ -41,14 +41,13 @@ _decode = msgspec.msgpack.Decoder(_Step).decode
 
 
 class Trail:
-    def __init__(self, call_id: str, steps: Sequence[bytes] | None, is_one: bool) -> None:
-        """`steps` is None for a call that may not be taken over, and is only counted.
-
-        Unless it `is_one` exchange, no one exchange can tell how far the call has come.
-        """
+    def __init__(
+        self, call_id: str, steps: Sequence[bytes] | None, scheduled: Sequence[str]
+    ) -> None:
+        """`steps` is None for a call that may not be taken over, and is only counted."""
         self.call_id = call_id
         self._is_kept = steps is not None
-        self._may_clear = is_one
+        self._owed = dict.fromkeys(scheduled, _TOKENS_TO_BE_PAST)
         self._origins: dict[str, _Origin] = {}
         self._events: defaultdict[str, list[tuple[int, TokenEvent]]] = defaultdict(list)
         order = count()
@@ -56,6 +55,8 @@ class Trail:
             self._origins |= {origin.sequence_id: origin for origin in origins}
             for event in events:
                 self._events[event.request_id].append((next(order), event))
+                if event.finish_reason:
+                    self._owed.pop(event.request_id, None)
 
     def take_up(self, exchange: Exchange, line: int) -> tuple[list[TokenEvent], list[Request]]:
         """The events that there have been, in their order, and the requests that are to go on."""
@@ -81,8 +82,7 @@ class Trail:
 
     def reporter(self, requests: Sequence[Request], created: int) -> Reporter:
         unheard = {request.id: request for request in requests if not request.generated}
-        owed = dict.fromkeys((request.id for request in requests), _TOKENS_TO_BE_PAST)
-        call_id, is_kept, may_clear = self.call_id, self._is_kept, self._may_clear
+        call_id, is_kept, owed = self.call_id, self._is_kept, self._owed
 
         def report(events: list[TokenEvent]) -> Advance:
             new = [unheard.pop(e.request_id) for e in events if e.request_id in unheard]
@@ -94,7 +94,7 @@ class Trail:
                 if (left := owed.pop(event.request_id, 0) - 1) > 0 and not event.finish_reason:
                     owed[event.request_id] = left
             read = sum(len(request.prompt) for request in new)
-            return Advance(call_id, len(events), read, may_clear and not owed, trail)
+            return Advance(call_id, len(events), read, not owed, trail)
 
         return report
 

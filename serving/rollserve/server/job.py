@@ -35,6 +35,7 @@ class Job:
         self.prompt_tokens = self.tokens = 0
 
         self._trail: list[bytes] = []
+        self._scheduled: set[str] = set()
         self._queue: asyncio.Queue[Chunk | RefusalError] = asyncio.Queue()
         self._backlog = 0
         self._passed = self._replayed = (0, 0)  # a count of chunks, and their checksum
@@ -42,9 +43,11 @@ class Job:
     def attempt(self) -> wire.Call:
         """The call, for a worker that knows nothing of it."""
         self._replayed = (0, 0)
-        return replace(self.call, trail=self._trail)
+        return replace(self.call, trail=self._trail, scheduled=list(self._scheduled))
 
-    def reach(self, stage: Stage) -> None:
+    def reach(self, stage: Stage, sequence_id: str) -> None:
+        if stage == "scheduled":
+            self._scheduled.add(sequence_id)
         if self.stage != "scheduled":
             self.stage = stage
             if not (self.tokens or self.deaths):
@@ -74,6 +77,12 @@ class Job:
             self._backlog += len(chunk.data) + _MESSAGE_OVERHEAD_BYTES
             self._queue.put_nowait(chunk)
             self.is_over, self.cause = not chunk.more, chunk.cause or self.cause
+
+    def shadow(self) -> "Job":
+        """Its standing as a suspect, without its body or its reply."""
+        shadow = Job(wire.Call(self.id, {}, []))
+        shadow.stage, shadow.is_past = self.stage, self.is_past
+        return shadow
 
     def break_off(self, reason: str, cause: Cause) -> None:
         self.fail(BrokenReplyError(self.id, reason, cause))

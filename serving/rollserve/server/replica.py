@@ -47,13 +47,14 @@ class Replica:
             self.state, death = "restarting", await worker.stop()
             logger.error("Worker %d %s", worker.pid, death.fate)
             metrics.count("worker_restarts")
-            was_asked = self.docket.close(death, worker.may_repeat)
+            verdict = self.docket.close(death, worker.may_repeat)
             has_lasted = time.monotonic() - began > _PROBATION_SECONDS and not death.stuck
             if is_first or worker.has_answered or has_lasted:
                 self._failures = self._kills = 0
-            else:
-                self._kills += was_asked * (_STALL_WEIGHT if death.stuck else 1)
-                self._failures += not was_asked
+            elif verdict == "idle":
+                self._failures += 1
+            elif verdict == "busy":
+                self._kills += _STALL_WEIGHT if death.stuck else 1
             is_first = False
             await self._restart()
         logger.error("No worker will stay up. This copy of the model is given up.")

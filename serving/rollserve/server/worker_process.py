@@ -49,6 +49,7 @@ class WorkerProcess:
         undertaker: Process,
         to_worker: Streams,
         from_worker: Streams,
+        incoming: socket.socket,
         on_report: Callable[[Report], None],
     ) -> None:
         self.has_answered = False
@@ -57,6 +58,7 @@ class WorkerProcess:
         self._process = process
         self._undertaker = undertaker
         self._writer, (self._reader, self._unused_writer) = to_worker[1], from_worker
+        self._incoming = incoming
         self._on_report = on_report
         self._silence = 0.0  # counted in checks, so that a pause of the whole machine is none
         self._death: Death | None = None  # if it was we who killed it
@@ -91,8 +93,9 @@ class WorkerProcess:
             stderr=DEVNULL,
             start_new_session=True,
         )
+        incoming = from_worker.dup()
         streams = [await asyncio.open_unix_connection(sock=end) for end in (to_worker, from_worker)]
-        return cls(process, undertaker, streams[0], streams[1], on_report)
+        return cls(process, undertaker, streams[0], streams[1], incoming, on_report)
 
     @property
     def pid(self) -> int:
@@ -190,7 +193,10 @@ class WorkerProcess:
 
     async def _bury(self) -> int:
         status = await self._process.wait()
-        self._kill_group()  # as a child that the handler forked can hold the socket open
+        self._kill_group()
+        # A child that the handler forked may have left the group, and hold the socket open.
+        with self._incoming, contextlib.suppress(OSError):
+            self._incoming.shutdown(socket.SHUT_RD)  # which keeps what has been sent
         with contextlib.suppress(ProcessLookupError):
             self._undertaker.kill()
         await self._undertaker.wait()

@@ -77,7 +77,8 @@ class DjlHandler:
         """Whatever the user's function returns, which may have to be awaited."""
         if (name := ticket.call.function) is None:
             ticket.turn.is_ours = self._module.__name__ == BUILT_IN
-            ticket.turn.trail = ticket.call.trail if self.is_ours else None
+            if self.is_ours:
+                ticket.turn.trail, ticket.turn.scheduled = ticket.call.trail, ticket.call.scheduled
             return self._handle(self._request(ticket))
         if (function := self._function(name)) is None:
             raise StartupError(

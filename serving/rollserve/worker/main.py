@@ -91,7 +91,7 @@ def main() -> None:
     if place and place.rank:
         keep_step(handler, orders.get, inbox)
     monitor.publish = lambda advances: channel.send(wire.Stepped(advances))
-    monitor.reach = lambda call_id, stage: channel.send(wire.Reached(call_id, stage))
+    monitor.reach = lambda *fields: channel.send(wire.Reached(*fields))
     start_thread(partial(pulse.beat, inbox))
     if isinstance(handler, DjlHandler) and handler.mode == "async":
         drive_concurrently(handler, inbox)
