@@ -74,6 +74,7 @@ def test_a_planted_fault(tmp_path, fault, properties, expected):
         for rung in server.info["rungs"][:-1]:
             assert rung["reason"] in server.log
             assert "ZeroDivisionError" in rung["reason"] or rung["error"] > 0.01
+        assert server.metric("fallbacks") == len(expected) - 1
         assert_serves_a_crowd(server, tiny.Oracle(folder))
 
 
