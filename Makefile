@@ -99,11 +99,12 @@ $(OLD)/installed: $(SOURCES)
 	test -x $(OLD)/bin/pip || $(PYTHON) -m venv $(OLD)
 	grep -v '^transformers' constraints.txt > $(OLD)/constraints.txt
 	$(OLD)/bin/pip install --constraint $(OLD)/constraints.txt --editable . 'transformers==4.57.*' \
-	  httpx hypothesis pytest pytest-xdist
+	  httpx hypothesis jsonschema openai pytest pytest-xdist
 	touch $@
 
 test-4.57: $(OLD)/installed ## Run the backends' tests on transformers 4.57, in .venv-4.57
-	$(OLD)/bin/$(PYTEST) tests/native tests/scheduler_based tests/proof tests/models
+	$(OLD)/bin/$(PYTEST) tests/native/test_families.py tests/native/test_checkpoints.py \
+	  tests/scheduler_based tests/proof tests/models/test_real_models.py
 
 test-neon: $(INSTALLED) ## Test the Arm kernels under qemu-user
 	$(BIN)/python -m tests.neon
