@@ -5,6 +5,7 @@ import io
 from typing import Any
 
 from rollserve.messages import Input, Output
+from rollserve.messages.input import media_type
 
 _CSV_HEADERS = {"inputs", "question"}
 
@@ -16,7 +17,7 @@ def decode(
     require_csv_headers: bool = True,
 ) -> Any:
     """JSON as it is, and anything else as `{"inputs": value}`."""
-    kind = _media_type(content_type)
+    kind = media_type(content_type)
     if not (kind or inputs.get_as_bytes(key)):
         return {"inputs": ""}
     if not kind or kind == "application/json":
@@ -41,7 +42,7 @@ def encode(
     outputs: Output, prediction: Any, content_type: str | None, key: str | None = None
 ) -> None:
     """`content_type` is usually the request's Accept. Where we cannot write that, it is JSON."""
-    kind = _media_type(content_type)
+    kind = media_type(content_type)
     if kind == "text/csv":
         outputs.add(_as_csv(prediction), key)
     elif kind == "tensor/npz":
@@ -55,10 +56,6 @@ def encode(
         kind = "application/json"
         outputs.add_as_json(prediction, key)
     outputs.add_property("Content-Type", kind)
-
-
-def _media_type(content_type: str | None) -> str:
-    return (content_type or "").partition(";")[0].strip().lower()
 
 
 def _read_csv(inputs: Input, key: str | None, require_headers: bool) -> list[Any]:

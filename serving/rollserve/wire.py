@@ -108,5 +108,8 @@ to_front: msgspec.msgpack.Decoder[ToFront] = msgspec.msgpack.Decoder(ToFront)
 
 
 def encode(message: ToWorker | ToFront) -> bytes:
-    payload = msgspec.msgpack.encode(message)
+    return framed(msgspec.msgpack.encode(message))
+
+
+def framed(payload: bytes) -> bytes:
     return LENGTH.pack(len(payload)) + payload

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import tiny
-from tests.support.crowd import JOBS, assert_serves_a_crowd, watched_folder
-from tests.support.server import Server, at_once, model_folder, wait_for
+from tests.support.crowd import assert_answers_as, assert_serves_a_crowd, watched_folder
+from tests.support.server import Server, model_folder, wait_for
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1", "CUDA_VISIBLE_DEVICES": ""}
 # vLLM's CPU attention has no kernel for our usual tiny heads.
@@ -35,16 +35,6 @@ def test_deepspeed(tmp_path):
             2,
         ), server.log
         assert_serves_a_crowd(server, tiny.Oracle(weights))
-
-
-def assert_answers_as(server, oracle):
-    def ask(index):
-        prompt, count = JOBS[index]
-        if index % 2:
-            return "".join(r["token"]["text"] for r in server.stream(prompt, max_new_tokens=count))
-        return server.generate(prompt, max_new_tokens=count)["generated_text"]
-
-    assert at_once(ask, range(len(JOBS))) == [oracle.text(*job) for job in JOBS]
 
 
 def test_vllm_takes_what_native_declines(tmp_path):

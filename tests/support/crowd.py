@@ -37,7 +37,7 @@ def watched_folder(folder, properties="", fault=""):
     return model_folder(folder, properties, textwrap.dedent(fault) + SPY)
 
 
-def assert_serves_a_crowd(server, oracle):
+def assert_answers_as(server, oracle, stagger=0.0):
     """Every other request is streamed."""
 
     def ask(index):
@@ -46,8 +46,13 @@ def assert_serves_a_crowd(server, oracle):
             return "".join(r["token"]["text"] for r in server.stream(prompt, max_new_tokens=count))
         return server.generate(prompt, max_new_tokens=count)["generated_text"]
 
-    replies = at_once(ask, range(len(JOBS)), stagger=0.01)
+    replies = at_once(ask, range(len(JOBS)), stagger)
     assert replies == [oracle.text(prompt, count) for prompt, count in JOBS]
+
+
+def assert_serves_a_crowd(server, oracle):
+    """Of a server whose folder is watched."""
+    assert_answers_as(server, oracle, stagger=0.01)
     assert server.post("largest batch").json() > 1
 
 

@@ -2,19 +2,16 @@
 
 import dataclasses
 import os
-import threading
-import time
 from collections.abc import Iterator, Mapping
-from queue import SimpleQueue
 from typing import Any
 
+from rollserve.engine.sampling import LEAST_LOGPROB
 from rollserve.engine.stopping import Transcript
+from rollserve.engine.threaded import ThreadedEngine
 from rollserve.engine.tokenizer import Tokenizer
 from rollserve.engine.types import ErrorEvent, Event, Request, Score
 from rollserve.errors import GenerationError, RequestError, StartupError
 from rollserve.vitals import Vitals, monitor
-
-_LEAST_LOGPROB = -9999.0
 
 
 def load_vllm(arguments: Mapping[str, Any], options: Mapping[str, str]) -> tuple[Any, list[str]]:
@@ -43,50 +40,26 @@ def load_vllm(arguments: Mapping[str, Any], options: Mapping[str, str]) -> tuple
     return LLMEngine.from_engine_args(EngineArgs(**chosen)), known
 
 
-class VllmEngine:
+class VllmEngine(ThreadedEngine):
     def __init__(self, engine: Any, tokenizer: Tokenizer) -> None:
         self._engine = engine
         self._tokenizer = tokenizer
         self._live: dict[str, tuple[Request, Transcript]] = {}
-        self._step_began: float | None = None
-        self._inbox: SimpleQueue[Request | str | None] = SimpleQueue()
-        self._outbox: SimpleQueue[list[Event] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="rollserve-vllm", daemon=True)
-        self._thread.start()
-
-    def add(self, request: Request) -> None:
-        self._inbox.put(request)
-
-    def cancel(self, request_id: str) -> None:
-        self._inbox.put(request_id)
-
-    def events(self) -> list[Event] | None:
-        return self._outbox.get()
+        super().__init__("rollserve-vllm", self._live)
 
     def vitals(self) -> Vitals:
         return Vitals(running=len(self._live), step_began=self._step_began)
 
     def close(self) -> None:
-        self._inbox.put(None)
-        self._thread.join()
+        super().close()
         self._engine.engine_core.shutdown()
 
-    def _run(self) -> None:
-        """If a step raises, vLLM's core has died. So does this thread, and with it the worker."""
-        while True:
-            if self._live and self._inbox.empty():
-                self._step_began = time.monotonic()
-                if events := [e for output in self._engine.step() for e in self._events(output)]:
-                    self._outbox.put(events)
-                self._step_began = None
-            elif (message := self._inbox.get()) is None:
-                return self._outbox.put(None)
-            elif isinstance(message, Request):
-                self._admit(message)
-            else:
-                self._drop(message)
+    def _work(self) -> None:
+        """If a step raises, vLLM's core has died."""
+        if events := [e for output in self._engine.step() for e in self._events(output)]:
+            self._outbox.put(events)
 
-    def _admit(self, request: Request) -> None:
+    def _receive(self, request: Request) -> None:
         monitor.reach(request.caller, "scheduled", request.id)  # as far as we can tell
         try:
             prompt = {"prompt_token_ids": [*request.prompt, *request.generated]}
@@ -162,5 +135,5 @@ def _sampling_params(request: Request) -> Any:
 
 
 def _score(token_id: int, found: Mapping[int, Any], num_top: int) -> Score:
-    logprobs = {i: max(entry.logprob, _LEAST_LOGPROB) for i, entry in found.items()}
+    logprobs = {i: max(entry.logprob, LEAST_LOGPROB) for i, entry in found.items()}
     return Score(logprobs[token_id], sorted(logprobs.items(), key=lambda pair: -pair[1])[:num_top])

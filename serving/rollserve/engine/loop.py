@@ -1,12 +1,11 @@
 """Our engine: schedule, run, sample, over and over, on a thread of its own."""
 
 import logging
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
 from itertools import accumulate, pairwise
-from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from rollserve.engine.drafting import Drafter
@@ -26,6 +25,7 @@ from rollserve.engine.runner import (
 from rollserve.engine.sampling import Sampler, score
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.stopping import Transcript
+from rollserve.engine.threaded import ThreadedEngine
 from rollserve.engine.types import ErrorEvent, Event, ModelCard, Request, TokenEvent
 from rollserve.errors import GenerationError, RequestError, describe, is_out_of_memory
 from rollserve.vitals import Vitals, monitor
@@ -40,11 +40,7 @@ class _Live(NamedTuple):
     drafter: Drafter | None
 
 
-class _Compiled(NamedTuple):
-    request: Request
-
-
-class RollingEngine:
+class RollingEngine(ThreadedEngine):
     def __init__(
         self, runner: Runner, scheduler: Scheduler, model: ModelCard, draft_length: int = 0
     ) -> None:
@@ -60,58 +56,35 @@ class RollingEngine:
         )
         self._unscheduled: set[str] = set()
         self._is_in_doubt = False
-        self._step_began: float | None = None
         self._compiling: dict[str, Future[Any]] = {}
         self._live: dict[str, _Live] = {}
-        # A request to add, one whose grammar is ready, the id of one to cancel, or None to close.
-        self._inbox: SimpleQueue[Request | _Compiled | str | None] = SimpleQueue()
-        self._outbox: SimpleQueue[list[Event] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="rollserve-engine", daemon=True)
-        self._thread.start()
-
-    def add(self, request: Request) -> None:
-        self._inbox.put(request)
-
-    def cancel(self, request_id: str) -> None:
-        self._inbox.put(request_id)
-
-    def events(self) -> list[Event] | None:
-        return self._outbox.get()
+        super().__init__("rollserve-engine", self._live)
 
     def vitals(self) -> Vitals:
         vitals = self._scheduler.vitals()
         vitals.step_began = self._step_began
         return vitals
 
-    def close(self) -> None:
-        self._inbox.put(None)
-        self._thread.join()
-
-    def _run(self) -> None:
-        while True:
-            if self._live and self._inbox.empty():
-                self._step_began = time.monotonic()
-                if events := self._step():
-                    self._outbox.put(events)
-                if self._is_in_doubt and not self._live:  # when checking costs nobody their cache
-                    self._land()
-                    self._recovery.check()
-                    self._is_in_doubt = False
-                self._step_began = None
-            elif (message := self._inbox.get()) is None:
-                return self._outbox.put(None)
-            elif isinstance(message, Request):
-                self._receive(message)
-            elif isinstance(message, str):
-                self._drop(message)
-            elif compiled := self._compiling.pop(message.request.id, None):
-                self._admit(message.request, compiled)
+    def _work(self) -> None:
+        if events := self._step():
+            self._outbox.put(events)
+        if self._is_in_doubt and not self._live:  # when checking costs nobody their cache
+            self._land()
+            self._recovery.check()
+            self._is_in_doubt = False
 
     def _receive(self, request: Request) -> None:
         if request.grammar is None:
             return self._admit(request, None)
         compiled = self._compiling[request.id] = self._compiler.submit(request.grammar.source)
-        return compiled.add_done_callback(lambda _: self._inbox.put(_Compiled(request)))
+        return compiled.add_done_callback(
+            lambda _: self._inbox.put(partial(self._take_up, request))
+        )
+
+    def _take_up(self, request: Request) -> None:
+        """Its grammar is ready, but it may have been cancelled meanwhile."""
+        if compiled := self._compiling.pop(request.id, None):
+            self._admit(request, compiled)
 
     def _admit(self, request: Request, compiled: Future[Any] | None) -> None:
         try:

@@ -14,7 +14,7 @@ from rollserve.errors import GenerationError
 
 Scores = NDArray[np.floating]
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Sampler:
@@ -131,7 +131,7 @@ def score(logits: Logits, token_id: int, num_top: int) -> Score:
     log_total = np.log(np.exp(shifted).sum())
 
     def logprob(token_id: int) -> float:
-        return max(float(shifted[token_id] - log_total), _LEAST_LOGPROB)
+        return max(float(shifted[token_id] - log_total), LEAST_LOGPROB)
 
     num_top = min(num_top, len(logits))
     top = np.argpartition(logits, -num_top)[-num_top:].tolist() if num_top else []

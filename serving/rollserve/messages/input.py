@@ -14,6 +14,10 @@ ADAPTER = "X-Amzn-SageMaker-Adapter-Identifier"
 BATCHED = re.compile(r"batch_(\d{1,9})[._](.*)", re.DOTALL)
 
 
+def media_type(content_type: str | None) -> str:
+    return (content_type or "").partition(";")[0].strip().lower()
+
+
 class Input:
     """A request: its headers as properties, its query parameters and body as content.
 
@@ -38,7 +42,7 @@ class Input:
 
     @property
     def _media_type(self) -> str:
-        return (self.get_property("Content-Type") or "").partition(";")[0].strip().lower()
+        return media_type(self.get_property("Content-Type"))
 
     def get_content(self) -> PairList:
         return self.content

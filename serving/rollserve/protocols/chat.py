@@ -79,8 +79,8 @@ class ChatExchange(OpenAiExchange):
         delta = self._delta(reply, [event]) or {"content": ""}
         return {"delta": role | delta, **self._ending(reply, [event])}
 
-    def finish_reason(self, reply: Reply) -> str | None:
-        reason = super().finish_reason(reply)
+    def _finish_reason(self, reply: Reply) -> str | None:
+        reason = reply.openai_reason
         if reason == "stop" and self._readers[reply.index].has_called and not self._use.forced:
             return "tool_calls"
         return reason if self.dialect in ("openai", "async", "tgi") else reply.finish_reason
@@ -123,7 +123,7 @@ class ChatExchange(OpenAiExchange):
             if e.score
         )
         logprobs = {"content": list(content)} if self.body.logprobs else None
-        return {"logprobs": logprobs, "finish_reason": self.finish_reason(reply)}
+        return {"logprobs": logprobs, "finish_reason": self._finish_reason(reply)}
 
 
 class OldTgiChatExchange(ChatExchange):

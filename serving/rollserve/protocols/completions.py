@@ -95,7 +95,7 @@ class CompletionExchange(OpenAiExchange):
         return {
             "text": (reply.prompt if echo else "") + "".join(event.text for event in events),
             "logprobs": None if self.body.logprobs is None else self._logprobs(reply, events, echo),
-            "finish_reason": self.finish_reason(reply),
+            "finish_reason": reply.openai_reason,
         }
 
     def _logprobs(self, reply: Reply, events: list[TokenEvent], echo: bool) -> dict[str, Any]:

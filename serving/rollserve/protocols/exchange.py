@@ -93,6 +93,12 @@ class Reply:
         return "".join(event.text for event in self.events)
 
     @property
+    def openai_reason(self) -> str | None:
+        """Its finish reason, by names that do not tell EOS from a stop string."""
+        has_stopped = self.finish_reason in ("eos_token", "stop_sequence")
+        return "stop" if has_stopped else self.finish_reason
+
+    @property
     def was_cut(self) -> bool:
         """Then a reply says so unasked, or half of one would pass for the whole."""
         return self.finish_reason == "time_budget"

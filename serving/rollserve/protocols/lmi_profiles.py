@@ -73,7 +73,7 @@ class AsyncExchange(LmiExchange):
         details = None
         if event.finish_reason and (self.wants_details or reply.was_cut):
             details = {
-                "finish_reason": _finish_reason(reply),
+                "finish_reason": reply.openai_reason,
                 "seed": reply.seed,
                 "generated_tokens": len(reply.events),
                 "input_length": len(reply.request.prompt),
@@ -90,7 +90,7 @@ class AsyncExchange(LmiExchange):
         result: dict[str, Any] = {"generated_text": self.generated_text(reply)}
         if self.wants_details or reply.was_cut:
             result["details"] = {
-                "finish_reason": _finish_reason(reply),
+                "finish_reason": reply.openai_reason,
                 "generated_tokens": len(reply.events),
                 "seed": reply.seed,
                 "prefill": [],
@@ -103,7 +103,3 @@ class AsyncExchange(LmiExchange):
 
 def _cut(reply: Reply) -> dict[str, Any]:
     return {"finish_reason": reply.finish_reason} if reply.was_cut else {}
-
-
-def _finish_reason(reply: Reply) -> str | None:
-    return "stop" if reply.finish_reason in ("eos_token", "stop_sequence") else reply.finish_reason

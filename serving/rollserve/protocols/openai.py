@@ -91,11 +91,6 @@ class OpenAiExchange(Exchange):
         choices = [{"index": index, **self.choice(reply)} for index, reply in enumerate(chosen)]
         yield self._record(choices) | self._usage()
 
-    def finish_reason(self, reply: Reply) -> str | None:
-        return (
-            "stop" if reply.finish_reason in ("eos_token", "stop_sequence") else reply.finish_reason
-        )
-
     def _is_sse(self) -> bool:
         return self.route != "/invocations" or self.served.settings.profile == "tgi"
 

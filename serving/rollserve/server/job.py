@@ -118,9 +118,8 @@ class Job:
         self._replayed = _counting(chunk, self._replayed)
         differs = self._replayed[0] == self._passed[0] and self._replayed != self._passed
         if differs or not chunk.more:
-            why = f"It said {chunk.data[:500].decode(errors='replace').strip()}. " * bool(
-                chunk.cause
-            )
+            said = chunk.data[:500].decode(errors="replace").strip()
+            why = f"It said {said}. " if chunk.cause else ""
             reason = f"The worker died, and the next could not resume this stream. {why}Try again."
             self.break_off(reason, "worker_died")
 

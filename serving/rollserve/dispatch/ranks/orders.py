@@ -18,7 +18,7 @@ from torch import distributed
 from rollserve.dispatch.blueprint import AutoTpBlueprint, Blueprint
 from rollserve.engine.runner import Chunk
 from rollserve.errors import StartupError
-from rollserve.wire import LENGTH
+from rollserve.wire import LENGTH, framed
 
 logger = logging.getLogger(__name__)
 
@@ -72,8 +72,7 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
 def encode(message: Message) -> bytes:
-    payload = msgspec.msgpack.encode(message, enc_hook=list)  # a block table may be a range
-    return LENGTH.pack(len(payload)) + payload
+    return framed(msgspec.msgpack.encode(message, enc_hook=list))  # a block table may be a range
 
 
 class Link:
