@@ -122,7 +122,10 @@ class HuggingFaceService(Service):
         if route in UNFORMATTED_ROUTES or route not in getattr(self.parse_input, "routes", [route]):
             return super().inference(request)
         if is_lines(request):
-            return answer_lines(request, self._infer_parsed, self._batch.settings)
+            settings = self._batch.settings
+            return answer_lines(
+                request, self._infer_parsed, settings, settings.max_rolling_batch_size
+            )
         return self._infer_parsed(request)
 
     @holding_handler_lock()

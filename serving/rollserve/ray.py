@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rollserve.artifacts.locate import Deployment
-from rollserve.config.settings import Settings
+from rollserve.config.settings import LARGE_GPU_STEP, Settings
 from rollserve.errors import StartupError
 from rollserve.logs import configure_logging
 from rollserve.server.api_key import find_api_key
@@ -35,16 +35,19 @@ def app(arguments: Mapping[str, Any]) -> Any:
     if not model:
         raise StartupError("Give model=, a Hub id, an s3:// URI or a path that every node has.")
     replicas, settings = int(flags.pop("replicas", 1)), Settings.parse(flags)
+    gpus, batch_size = float(flags.pop("gpus", 0)), settings.max_rolling_batch_size
+    if gpus and "max_rolling_batch_size" not in settings.model_fields_set:
+        batch_size = LARGE_GPU_STEP[0]  # at most, as only a replica sees its card
     deployment = serve.deployment(
         _Server,
         name="rollserve",
         num_replicas=replicas,
         # Ray's own default would let only five requests into a batch.
-        max_ongoing_requests=2 * settings.max_rolling_batch_size,
+        max_ongoing_requests=2 * batch_size,
         max_queued_requests=settings.job_queue_size,
         ray_actor_options={
             "num_cpus": float(flags.pop("cpus", 1)),
-            "num_gpus": float(flags.pop("gpus", 0)),
+            "num_gpus": gpus,
         },
     )
     if os.path.exists(model):  # noqa: PTH110

@@ -9,9 +9,14 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollserve.engine.host_sampling import sample_rows_in_numpy, token_weights
-from rollserve.engine.runner import SampleParams
-from rollserve.engine.sampling import Sampler, keep_typical
+from rollserve.engine.host_sampling import (
+    HostStep,
+    keep_typical,
+    sample_rows_in_numpy,
+    token_weights,
+)
+from rollserve.engine.runner import SampleExtras, SampleParams
+from rollserve.engine.sampling import Sampler
 from rollserve.engine.types import Request, SamplingParams
 from rollserve.errors import GenerationError
 from tests.support.stepping import make_ops
@@ -23,8 +28,14 @@ def draws(request):
 
     def draws(logits, count, prompt=(0,), request=None, **sampling):
         request = Request(prompt, count, SamplingParams(**sampling), **(request or {}))
-        sampler = Sampler(request, sample_rows=sample_rows)
-        return [sampler.sample(np.array(logits, np.float32))[0] for _ in range(count)]
+        sampler, tokens = Sampler(request, len(logits)), []
+        step = HostStep(np.array([logits], np.float32), sample_rows)
+        for _ in range(count):
+            (sampled,) = step.sample([0], [sampler.params()], {0: sampler.extras()})()
+            sampler.num_generated += 1
+            sampler.accept(sampled)
+            tokens.append(sampled[0])
+        return tokens
 
     return draws
 
@@ -111,11 +122,10 @@ def test_banned_ngrams_are_those_of_transformers(draws, prompt, size):
 
 
 @given(st.integers(0, 999), st.sampled_from([0, 0.7, 5]), st.integers(0, 20))
-def test_a_token_is_the_same_whether_sampled_in_the_batch_or_from_its_row(seed, temperature, top_k):
-    """Speculation and a scored prompt take the second way, and must not change a reply."""
+def test_extras_change_neither_a_token_nor_its_score(seed, temperature, top_k):
     logits = np.random.default_rng(seed).normal(0, 3, (1, 700)).astype(np.float32)
-    request = Request([0], 1, SamplingParams(temperature, top_k, 0.9, seed=seed), logprobs=True)
+    params = [SampleParams(temperature, top_k, 0.9, 0, seed / 1000, wants_logprob=True)] * 2
     for sample_rows in (make_ops().sample_rows, sample_rows_in_numpy):
-        sampler = Sampler(request, sample_rows=sample_rows)
-        (sampled,) = sample_rows(logits, [0], [sampler.batch_params()])
-        assert (sampled[0], sampler.accept(sampled)) == sampler.sample(logits[0])
+        step = HostStep(logits, sample_rows)
+        with_extras, plain = step.sample([0, 0], params, {0: SampleExtras(num_top=2)})()
+        assert with_extras[:2] == plain

@@ -146,9 +146,10 @@ def test_no_leak_no_double_use_and_no_starvation(config, cases, failing_steps):
             for guess in [*case.guess[: chunk.num_drafted], None]:
                 case.remaining -= 1
                 case.tokens.append(sum(case.tokens) % 2)
-                scheduler.append(chunk.sequence_id, case.tokens[-1], guess == case.tokens[-1])
+                scheduler.append(chunk.sequence_id, case.tokens[-1])
                 if guess != case.tokens[-1]:
                     break
+                scheduler.accept_draft(chunk.sequence_id)
             scheduler.propose(chunk.sequence_id, case.guess[: max(0, case.remaining - 1)])
             if not case.remaining:
                 del live[chunk.sequence_id]

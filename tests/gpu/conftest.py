@@ -4,5 +4,8 @@ import os
 
 import torch
 
-if not torch.cuda.is_available():
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+
+if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"

@@ -1,36 +1,71 @@
-"""The proof and the graphs. The interpreter is slow, so with no GPU each gets one small case."""
+"""The proof, the graphs and the ranks, on tiny models. These need a GPU."""
 
-import numpy as np
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
-from benchmarks.bare import start_bare
+from rollserve.backends.native.shard import Shard
+from rollserve.kernels.triton.ops import TritonOps
+from tests.gpu.conftest import DEVICE, ON_GPU
 from tests.support import tiny
-from tests.support.stepping import greedy, random_prompts
+from tests.support.proving import engine_for
+from tests.support.server import Server, at_once
+from tests.support.stepping import assert_matches_oracle, random_prompts
 
-ON_GPU = torch.cuda.is_available()
+pytestmark = pytest.mark.skipif(not ON_GPU, reason="there is no GPU")
+
 FAMILIES = [
     "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "phi", "phi3", "starcoder2",
     "gpt2", "bigcode", "gptj", "neox", "bloom", "falcon-7b", "falcon-40b", "falcon-rw",
     "mpt", "opt", "olmo2",
 ]  # fmt: skip
+SMALL = {"max_rolling_batch_size": 16, "max_rolling_batch_prefill_tokens": 16, "fallback": False}
 
 
-@pytest.mark.parametrize("family", FAMILIES if ON_GPU else FAMILIES[:1])
-def test_the_proof_passes(family, tmp_path):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_proof_passes_with_graphs(family, tmp_path):
     # Our tiny models' wide weights make bf16 far less steady than it is in any trained model.
-    settings = {"dtype": "fp16", "max_model_len": 64 if ON_GPU else 12}
-    _, _, report = start_bare(tiny.save(family, tmp_path), "triton", **settings)
-    assert [(attempt.kernels, attempt.result) for attempt in report.rungs] == [("triton", "passed")]
-    assert "generated together" in report.rungs[0].checks[-1].detail
+    with engine_for(tiny.save(family, tmp_path), dtype="fp16", max_model_len=64, **SMALL) as (
+        _,
+        info,
+    ):
+        assert info["kernels"] == "triton"
+        assert "6 CUDA graphs against eager steps" in [
+            c["detail"] for c in info["rungs"][0]["checks"]
+        ]
 
 
-@pytest.mark.skipif(not ON_GPU, reason="only a GPU captures graphs")
-@pytest.mark.parametrize("bits", [None, 8])
-def test_graphs_against_eager(bits, tmp_path):
-    folder, prompts = tiny.save("qwen3", tmp_path), random_prompts(range(1, 60, 3), tiny.VOCAB_SIZE)
-    settings = {"dtype": "fp32", "bits": bits, "max_rolling_batch_size": 32}
-    runners = [start_bare(folder, enforce_eager=f, **settings)[1].runner for f in (False, True)]
-    assert [bool(runner.graphs) for runner in runners] == [True, False]
-    graphed, eager = (greedy(runner, prompts, 30, every=1).logits for runner in runners)
-    np.testing.assert_allclose(graphed, eager, rtol=1e-4, atol=2e-4)
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_graphs_match_transformers(family, tmp_path):
+    with engine_for(tiny.save(family, tmp_path), dtype="fp32", max_model_len=128) as (started, _):
+        prompts = random_prompts(range(1, 90, 3), tiny.VOCAB_SIZE)
+        assert_matches_oracle(started.runner, tiny.Oracle(tmp_path), prompts, 30, every=1)
+
+
+def test_two_ranks_sample_on_the_device(tiny_llama):
+    """Both share this card, which NCCL refuses, so they sum over gloo."""
+    path = ":".join([str(Path(__file__).with_name("one_card")), *sys.path])
+    oracle, prompts = tiny.Oracle(tiny_llama), ["The ferry", "Nobody on board spoke", "A"]
+    env = {"PYTHONPATH": path, "OPTION_DTYPE": "fp32", "OPTION_MAX_ROLLING_BATCH_SIZE": "4"}
+    with Server(tiny_llama, "--num-shard", 2, env=env) as server:
+        assert (server.info["kernels"], server.info["tensor_parallel_degree"]) == ("triton", 2)
+        options = {"max_new_tokens": 20, "repetition_penalty": 1.3}
+        replies = at_once(lambda prompt: server.generate(prompt, **options), prompts)
+    texts = [reply["generated_text"] for reply in replies]
+    assert texts == [oracle.text(prompt, **options) for prompt in prompts]
+
+
+def test_nccl_sums_over_one_rank():
+    torch.distributed.init_process_group(
+        "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        x = torch.randn(3, 64, device=DEVICE)
+        summed = Shard(0, 1, torch.distributed.all_reduce).sum_over_ranks(
+            x.clone(), TritonOps(DEVICE)
+        )
+        assert torch.equal(summed, x)
+    finally:
+        torch.distributed.destroy_process_group()

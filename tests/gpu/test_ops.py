@@ -2,32 +2,31 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
-from rollserve.backends.native.families import spec_of
-from rollserve.backends.native.model import Model
-from rollserve.backends.native.runner import NativeRunner
-from rollserve.backends.native.weights import Weights
 from rollserve.kernels.base import Affine, AttentionParams, Batch, NormParams, Rotary, Span
+from rollserve.kernels.torch_ops import TorchOps
+from rollserve.kernels.triton.card import Card
 from rollserve.kernels.triton.ops import TritonOps
-from rollserve.weights.checkpoint import Checkpoint
-from tests.support import tiny
-from tests.support.stepping import allocate, assert_matches_oracle, make_ops, random_prompts
+from tests.gpu.conftest import DEVICE, ON_GPU
 
-PLAIN = replace(make_ops("torch"), rotates_int8=False)
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+PLAIN = TorchOps(torch.device("cpu"))
 # The interpreter's products in bf16 are garbage. Each limit is a few roundings of an output near 4.
 LIMITS = {torch.float32: 3e-5, torch.float16: 1e-2}
-if DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(False):
+if ON_GPU and torch.cuda.is_bf16_supported(False):
     LIMITS[torch.bfloat16] = 8e-2
 
 
-@pytest.fixture(params=LIMITS, ids=str)
-def ops(request):
+@pytest.fixture(params=[*LIMITS, *(["an A10G's tiles"] if ON_GPU else [])], ids=str)
+def ops(request, monkeypatch):
     torch.manual_seed(0)
-    return TritonOps(DEVICE, request.param)
+    if request.param in LIMITS:
+        return TritonOps(DEVICE, request.param)
+    if Card.of(DEVICE).capability < 80:
+        pytest.skip("this card has less shared memory")
+    monkeypatch.setattr(Card, "of", lambda device: Card(86, 80, 99 << 10))
+    return TritonOps(DEVICE, torch.float16)
 
 
 def draw(ops, *shape, spread=1.0):
@@ -155,14 +154,3 @@ def test_blocks_behind_the_window_may_hold_anything(ops):
         for table in ([1, 2, 3], [0, 0, 3])
     )
     assert torch.equal(released, kept)
-
-
-@pytest.mark.parametrize("variant", ["qwen3", "gemma2"])
-def test_a_model_generates_through_the_kernels_and_the_graphs_buffers(variant, tmp_path):
-    checkpoint = Checkpoint(tiny.save(variant, tmp_path))
-    spec = spec_of(checkpoint.config)
-    runner = NativeRunner(Model(spec, Weights(checkpoint, spec), TritonOps(DEVICE), 64), (4, 64))
-    allocate(runner)
-    prompts = random_prompts([15, 2, 5], tiny.VOCAB_SIZE)
-    assert_matches_oracle(runner, tiny.Oracle(tmp_path), prompts, new_tokens=4, budget=16)
-    assert np.count_nonzero(runner.graphs._inputs[0, :, 1].cpu()) > 1

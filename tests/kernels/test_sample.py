@@ -8,32 +8,13 @@ from hypothesis import strategies as st
 from rollserve.engine.host_sampling import sample_rows_in_numpy, token_weights
 from rollserve.engine.runner import SampleParams
 from rollserve.kernels.cpu import instruction_sets
+from tests.support.sampling import PARAMS, random_logits
 from tests.support.stepping import make_ops
-
-PARAMS = st.builds(
-    SampleParams,
-    st.just(0) | st.floats(0.1, 3) | st.sampled_from([5e-324, 1e308]),
-    st.just(0) | st.integers(1, 30) | st.integers(-1, 6000),
-    st.just(1) | st.floats(0.01, 0.99) | st.just(1e-300),
-    st.just(0) | st.floats(0, 0.5) | st.just(1),
-    st.integers(0, 2**48 - 1).map(lambda bits: bits / 2**48),
-    st.booleans(),
-)
 
 
 @pytest.fixture(params=instruction_sets(), scope="module")
 def name(request):
     return request.param
-
-
-def random_logits(seed, num_rows, vocab_size, kind):
-    rng = np.random.default_rng(seed)
-    logits = rng.normal(0, 3, (num_rows, vocab_size)).astype(np.float32)
-    if kind == "ties":
-        logits = logits.round()
-    elif kind == "masked":
-        logits[:, 1:][rng.random((num_rows, vocab_size - 1)) < 0.99] = -np.inf
-    return logits
 
 
 @settings(max_examples=300)

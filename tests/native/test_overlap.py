@@ -2,49 +2,37 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from rollserve.backends.native.device_sampling import DeviceSamplingRunner, sample_on_device
-from rollserve.engine.client import EngineClient
-from rollserve.engine.loop import RollingEngine
-from rollserve.engine.runner import PENDING, CacheGroup
-from rollserve.engine.sampling import Sampler
-from rollserve.engine.scheduler import Scheduler, SchedulerConfig
-from rollserve.engine.tokenizer import Tokenizer
-from rollserve.engine.types import ModelInfo, Request, SamplingParams
-from rollserve.errors import GenerationError
+from rollserve.backends.native.device_sampling import DeviceSamplingRunner
+from rollserve.engine.host_sampling import HostStep, sample_rows_in_numpy
+from rollserve.engine.runner import PENDING, SampleExtras, SampleParams
+from rollserve.engine.speculation.speculator import Speculator
+from rollserve.engine.types import Grammar, Request, SamplingParams
 from tests.support import tiny
-from tests.support.stepping import allocate, make_ops, native_runner, random_prompts
-
-SAMPLINGS = st.builds(
-    SamplingParams,
-    st.just(0) | st.floats(0.1, 3) | st.sampled_from([5e-324, 1e308]),
-    st.integers(-1, 600),
-    st.floats(0.01, 1),
-    st.just(0) | st.floats(0, 0.5),
-    seed=st.integers(0, 999),
-)
+from tests.support.stepping import allocate, make_ops, native_runner, random_prompts, replies
 
 
-@given(st.lists(SAMPLINGS, min_size=1, max_size=5), st.integers(0, 99))
-def test_a_batch_is_sampled_as_each_row_would_be_on_the_host(samplings, seed):
-    logits = np.random.default_rng(seed).normal(0, 3, (len(samplings), 500)).astype(np.float32)
-    samplers = [Sampler(Request([0], 1, sampling, logprobs=True)) for sampling in samplings]
-    tokens, logprobs = sample_on_device(
-        torch.tensor(logits), [each.batch_params() for each in samplers]
+def sample_in_numpy(logits, adjusted, columns):
+    """Does what the Triton kernel does, by its reference."""
+    found = []
+    for row, adjusted_row, *params, typical_p, token_id in columns.tolist():
+        params[1] = int(params[1])
+        scores = adjusted[int(adjusted_row)].numpy() if adjusted_row >= 0 else None
+        adjustment = None if scores is None else SimpleNamespace(apply=lambda _, s=scores: s)
+        extras = SampleExtras(adjustment, typical_p, 0, None if token_id < 0 else int(token_id))
+        step = HostStep(logits.numpy(), sample_rows_in_numpy)
+        found += step.sample([int(row)], [SampleParams(*params)], {0: extras})()
+    return torch.tensor([t for t, _ in found], dtype=torch.int32), torch.tensor(
+        [p for _, p in found]
     )
-    expected = [sampler.sample(row) for sampler, row in zip(samplers, logits, strict=True)]
-    assert tokens.tolist() == [token for token, _ in expected]
-    np.testing.assert_allclose(logprobs, [score.logprob for _, score in expected], atol=1e-5)
 
 
 def crowd(seed):
-    """They end by length, by EOS and by a string; some share a prefix; a few need the host."""
+    """They end by length, by EOS and by a string; some share a prefix; some have penalties."""
     rng = random.Random(seed)
     prompts = random_prompts([rng.randint(1, 40) for _ in range(6)], tiny.VOCAB_SIZE, seed)
     return [
@@ -52,42 +40,27 @@ def crowd(seed):
             rng.choice(prompts),
             rng.randint(1, 40),
             SamplingParams(
-                rng.choice([0, 0, 1]), repetition_penalty=1.3 if index == 3 else 1, seed=index
+                rng.choice([0, 0, 1]),
+                repetition_penalty=rng.choice([1, 1, 1.3]),
+                presence_penalty=rng.choice([0, 0, 2]),
+                logit_bias=rng.choice([{}, {}, {40: 4}]),
+                typical_p=rng.choice([1, 1, 0.5]),
+                seed=index,
             ),
             min_new_tokens=rng.choice([0, 0, 0, 2]),
-            eos_token_ids=frozenset(range(12)),
+            eos_token_ids=frozenset(range(1, 12)),
             stop_strings=["e", "ow"] if index % 4 == 0 else (),
             prompt_logprobs=index == 5,
+            grammar=Grammar("start: /[a-h ]{20}/") if index == 7 else None,
         )
         for index in range(16)
     ]
 
 
-def replies(runner, requests, num_blocks):
-    model_info = ModelInfo(
-        "", Tokenizer(tiny.byte_level_tokenizer()), tiny.VOCAB_SIZE, 256, frozenset(), False
-    )
-    config = SchedulerConfig(
-        [CacheGroup(num_blocks)], 16, 6, 24, long_rope_after=runner.long_rope_after
-    )
-    scheduler = Scheduler(config)
-    client = EngineClient(RollingEngine(runner, scheduler, model_info), 6)
-
-    def reply(generation):
-        try:
-            return [(e.token_id, e.text, e.finish_reason, len(e.prompt_scores)) for e in generation]
-        except GenerationError as error:
-            return str(error)
-
-    found = list(map(reply, [client.submit(request) for request in requests]))
-    client.close()
-    assert (len(scheduler), scheduler.cache.num_free) == (0, num_blocks)
-    return found
-
-
 def host_and_device_runners(folder):
     on_host = native_runner(folder, make_ops())
     on_device = DeviceSamplingRunner(native_runner(folder, make_ops())._model)
+    on_device.ops.sample = sample_in_numpy
     allocate(on_device)
     return on_host, on_device
 
@@ -109,13 +82,23 @@ def test_sequences_that_outgrow_the_trained_length_in_flight(tmp_path, seed):
 def test_overlapped_steps_give_the_same_replies(runners, num_blocks):
     on_host, on_device = runners
     submit, ahead = on_device.submit, []
-    on_device.submit = lambda plan, params: (
-        ahead.extend(c for c in plan if PENDING in c.token_ids) or submit(plan, params)
+    on_device.submit = lambda plan: (
+        ahead.extend(c for c in plan if PENDING in c.token_ids) or submit(plan)
     )
     for seed in range(6):
         expected = replies(on_host, crowd(seed), 256)
         assert replies(on_device, crowd(seed), num_blocks) == expected
     assert len(ahead) > 200
+
+
+def test_drafts_are_checked_on_the_device(runners):
+    on_host, on_device = runners
+    sampling = SamplingParams(logit_bias={40: 100, 41: 100}, frequency_penalty=2)  # 40, 41, 40...
+    requests, submit, plans = [Request([5], 60, sampling), *crowd(0)[:2]], on_device.submit, []
+    on_device.submit = lambda plan: plans.append(plan) or submit(plan)
+    found = replies(on_device, requests, 256, speculator=Speculator(4))
+    assert found == replies(on_host, requests, 256)
+    assert len(plans) < 55
 
 
 @pytest.mark.parametrize("fault", ["raises", "nan"])

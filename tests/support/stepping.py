@@ -11,13 +11,19 @@ from rollserve.backends.native.families import spec_of
 from rollserve.backends.native.model import Model
 from rollserve.backends.native.runner import NativeRunner
 from rollserve.backends.native.weights import Weights
+from rollserve.engine.client import EngineClient
+from rollserve.engine.loop import RollingEngine
 from rollserve.engine.runner import CacheGroup
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
+from rollserve.engine.tokenizer import Tokenizer
+from rollserve.engine.types import ModelInfo
+from rollserve.errors import GenerationError
 from rollserve.kernels.cpu import instruction_sets
 from rollserve.kernels.cpu.ops import CpuOps
 from rollserve.kernels.torch_ops import TorchOps
 from rollserve.proof.probes import Probe, drive_probes
 from rollserve.weights.checkpoint import Checkpoint
+from tests.support import tiny
 
 
 def make_ops(name=None, threads=2, mixed=False):
@@ -101,3 +107,30 @@ def assert_matches_oracle(runner, oracle, prompts, new_tokens=6, atol=2e-4, **sc
     for prompt, logits in zip(prompts, trace.logits, strict=True):
         expected = oracle.logits(prompt + logits.argmax(1)[:-1].tolist())[len(prompt) - 1 :]
         np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=atol)
+
+
+def replies(runner, requests, num_blocks, batch_size=6, budget=24, speculator=None):
+    """Runs requests on a whole engine, and returns each one's events or its error."""
+    model_info = ModelInfo(
+        "",
+        Tokenizer(tiny.byte_level_tokenizer()),
+        tiny.VOCAB_SIZE,
+        256,
+        frozenset([tiny.EOS]),
+        False,
+    )
+    groups = [group._replace(num_blocks=num_blocks) for group in runner.cache_groups]
+    config = SchedulerConfig(groups, 16, batch_size, budget, long_rope_after=runner.long_rope_after)
+    scheduler = Scheduler(config)
+    client = EngineClient(RollingEngine(runner, scheduler, model_info, speculator), batch_size)
+
+    def reply(generation):
+        try:
+            return [(e.token_id, e.text, e.finish_reason, len(e.prompt_scores)) for e in generation]
+        except GenerationError as error:
+            return str(error)
+
+    found = list(map(reply, [client.submit(request) for request in requests]))
+    client.close()
+    assert (len(scheduler), scheduler.cache.num_free) == (0, num_blocks * len(groups))
+    return found

@@ -4,12 +4,15 @@ The clients often share the server's cores, so they use urllib, which does littl
 """
 
 import json
+import math
 import os
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from http.client import HTTPException
-from itertools import pairwise
+from itertools import chain, pairwise
+from multiprocessing import get_context
 from multiprocessing.pool import ThreadPool
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
@@ -18,6 +21,7 @@ from rollserve.bench.workloads import BenchRequest, Workload
 from rollserve.config import API_KEY
 
 _TIMEOUT_SECONDS = 600
+_CLIENTS_PER_PROCESS = 32
 _DIRECT = build_opener(ProxyHandler({}))
 
 
@@ -65,15 +69,36 @@ def measure(url: str, workload: Workload, model: str | None = None) -> Result:
     requests = workload.make_requests()
     try:
         complete(BenchRequest("Warm up.", 4))
-        with ThreadPool(workload.clients) as clients:
-            began = time.perf_counter()
-            timings = list(clients.imap_unordered(complete, requests))
-            return Result(workload, time.perf_counter() - began, timings)
+        run = _in_threads if workload.clients <= _CLIENTS_PER_PROCESS else _in_processes
+        began, ended, timings = run(complete, requests, workload.clients)
+        return Result(workload, ended - began, timings)
     except HTTPError as error:
         reply = error.read().decode(errors="replace").strip()
         raise BenchError(f"{error.url} answered {error.code}: {reply}") from None
     except (OSError, HTTPException, ValueError) as error:
         raise BenchError(f"Cannot use {base} ({error!r}). Is the server running?") from None
+
+
+_Complete = Callable[[BenchRequest], Timing]
+_Run = tuple[float, float, list[Timing]]  # when it began and ended, by a clock that processes share
+
+
+def _in_threads(complete: _Complete, requests: Sequence[BenchRequest], num_clients: int) -> _Run:
+    with ThreadPool(num_clients) as clients:
+        began = time.monotonic()
+        timings = list(clients.imap_unordered(complete, requests))
+        return began, time.monotonic(), timings
+
+
+def _in_processes(complete: _Complete, requests: Sequence[BenchRequest], num_clients: int) -> _Run:
+    """Shares the clients among processes, since one cannot read all that a GPU streams."""
+    count, context = math.ceil(num_clients / _CLIENTS_PER_PROCESS), get_context("spawn")
+    shares = [
+        (complete, requests[i::count], len(range(i, num_clients, count))) for i in range(count)
+    ]
+    with context.Pool(count, initializer=context.Barrier(count).wait) as pool:
+        began, ended, timings = zip(*pool.starmap(_in_threads, shares, 1), strict=True)
+    return min(began), max(ended), list(chain(*timings))
 
 
 def _complete(

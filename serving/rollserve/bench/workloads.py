@@ -17,6 +17,7 @@ _SENTENCE = (
     "The", _ADJECTIVES, _PEOPLE, _VERBS, "the", _ADJECTIVES, _THINGS, "near by behind beside",
     "the", _PLACES, ",", "and but so because while", "the", _PEOPLE, _VERBS, "the", _THINGS, ".",
 )  # fmt: skip
+WORDS = " ".join(_SENTENCE).split()
 
 
 class BenchRequest(NamedTuple):

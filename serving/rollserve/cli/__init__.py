@@ -3,6 +3,7 @@
 import typer
 
 from rollserve.cli.calling import bench, invoke
+from rollserve.cli.gpu import gpu_check
 from rollserve.cli.serving import WithTgiFlags, check, serve
 from rollserve.cli.shipping import delete, deploy, package
 
@@ -12,5 +13,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, check, invoke, bench, package, deploy, delete):
+for command in (serve, check, invoke, bench, gpu_check, package, deploy, delete):
     app.command(cls=WithTgiFlags if command in (serve, check) else None)(command)

@@ -73,6 +73,8 @@ _QUANTIZED_FORMATS = re.compile(
     r"|\w*bitblas|rtn|ipex|cpu_\w+|tpu_int8|neuron_quant|qqq"
 )
 _VLLM_BATCH_SIZE = 256  # LMI's default with `rolling_batch=vllm`
+# The default sequences and tokens in a step on a GPU, and on one of 80 GB or more.
+GPU_STEP, LARGE_GPU_STEP = (256, 2048), (1024, 8192)
 
 
 def _with_suffix(value: Any) -> Any:
@@ -250,6 +252,14 @@ class Settings(BaseModel):
     @property
     def is_mpi(self) -> bool:
         return self.mpi_mode or self.engine.lower() in ("mpi", "deepspeed", "fastertransformer")
+
+    @property
+    def takes_all_gpus(self) -> bool:
+        """Whether an unset degree means all GPUs, as `max` does, and as it does for LMI and TGI."""
+        lmi_keys = {"tensor_parallel_degree", "engine", "entry_point", "async_mode", "tgi_compat"}
+        names_lmi_backend = self.rolls_by_name and self.rolling_batch != "native"
+        is_lmi = bool(lmi_keys & self.model_fields_set) or names_lmi_backend or self.mpi_mode
+        return is_lmi or self.reply_profile == "tgi"
 
     @property
     def cpu_replicas(self) -> int:

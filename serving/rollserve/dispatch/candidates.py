@@ -42,14 +42,16 @@ def generation_candidates(context: LoadContext, prefer_native: bool = True) -> I
     if settings.rolling_batch == "vllm" and find_spec("vllm"):
         yield Attempt("vllm", "paged", "its own")
 
+    may_use_vllm = settings.rolling_batch in _ALLOW_VLLM and find_spec("vllm")
     # The native backend declines an unknown family at once, and the report then says why.
     try_native = prefer_native or family_of(context.checkpoint.config) is None
     if try_native and settings.rolling_batch not in _SKIP_NATIVE:
         if tuned:
             yield Attempt("native", "paged", tuned)
+        if tuned == TRITON and may_use_vllm:  # plain torch would attend to each sequence in turn
+            yield Attempt("vllm", "paged", "its own")
         if not (tuned and _cannot_load(context, "native")):
             yield Attempt("native", "paged", "torch")
-    may_use_vllm = settings.rolling_batch in _ALLOW_VLLM and find_spec("vllm")
     if may_use_vllm and _has_declined(context, "native"):
         yield Attempt("vllm", "paged", "its own")
 

@@ -34,6 +34,7 @@ from rollserve.loading import memory
 from rollserve.loading.context import LoadContext
 from rollserve.loading.deployed import Deployed
 from rollserve.loading.generation_config import prompt_prefix
+from rollserve.loading.gpu_defaults import with_checkpoint_dtype
 from rollserve.loading.hardware import Hardware, require_working_cuda
 from rollserve.loading.model import Model
 from rollserve.loading.tokenizer import (
@@ -139,6 +140,8 @@ def _load_context(model: Model) -> LoadContext:
     tokenizer = load_tokenizer(deployed.base, settings)
     if template := settings.chat_template:
         tokenizer.pretrained.chat_template = read_chat_template(template, model.model_dir)
+    if torch.cuda.is_available():
+        settings = with_checkpoint_dtype(settings, model.checkpoint.config)
     hardware = Hardware.detect(settings)
     report.device = str(hardware.device)
     report.tokenizer = describe_tokenizer(tokenizer)
@@ -221,14 +224,14 @@ def _start_engine(
 ) -> EngineClient:
     host.dismiss_openmp_threads()
     host.keep_freed_memory()
-    runner = proved.runner
+    runner, batch_size = proved.runner, batch_size or settings.max_rolling_batch_size
     if isinstance(runner, Engine):
-        return EngineClient(runner, settings.max_rolling_batch_size)
+        return EngineClient(runner, batch_size)
     scheduling = SchedulerConfig(
         runner.cache_groups,
         runner.block_size,
-        batch_size or settings.max_rolling_batch_size,
-        settings.max_rolling_batch_prefill_tokens,
+        batch_size,
+        proved.token_budget or settings.max_rolling_batch_prefill_tokens,
         settings.enable_prefix_caching and runner.shares_blocks,
         runner.long_rope_after,
     )
@@ -240,7 +243,7 @@ def _start_engine(
         proved.sample_rows,
         settings.target_step_seconds,
     )
-    return EngineClient(engine, settings.max_rolling_batch_size)
+    return EngineClient(engine, batch_size)
 
 
 def _shortcomings(context: LoadContext, proved: Proved, attempt: Attempt) -> Iterator[str]:

@@ -6,9 +6,10 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from queue import SimpleQueue
+from typing import TypeVar
 
 import torch
 from torch import distributed
@@ -23,13 +24,14 @@ from rollserve.distributed import messages
 from rollserve.distributed.launcher import RankError, RankLauncher, abort_group, follower_command
 from rollserve.distributed.messages import RankChannel
 from rollserve.distributed.runner_config import RunnerConfig
-from rollserve.engine.runner import CacheGroup, Logits, PagedCache, StepPlan
+from rollserve.engine.runner import AsyncRunner, CacheGroup, Logits, PagedCache, Step, StepPlan
 from rollserve.errors import StartupError, describe
 from rollserve.loading.context import SizedRunner
 from rollserve.loading.hardware import Hardware
 from rollserve.weights.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # The settings that followers get from rank 0: those that say which model to build, and how.
 _SHARED_SETTINGS = {
@@ -102,7 +104,8 @@ class TpGroup:
         """Builds each rank's shard of a native model."""
         with self.on_all_ranks(messages.Build(runner_config)):
             runner = runner_config.build(checkpoint, hardware, self.shard)
-        return LeaderRunner(runner, self, hardware)
+        kind = AsyncLeaderRunner if isinstance(runner, AsyncRunner) else LeaderRunner
+        return kind(runner, self, hardware)
 
     def close(self) -> None:
         """Ends the other ranks, and takes back their share of the cores."""
@@ -211,8 +214,19 @@ class LeaderRunner:
             return lora
 
     def run(self, plan: StepPlan) -> Logits:
+        return self._step(plan, self.own.run)
+
+    def _step(self, plan: StepPlan, on_rank_0: Callable[[StepPlan], T]) -> T:
         self._group.broadcast(messages.Run(list(plan)))
         try:
-            return self.own.run(plan)
+            return on_rank_0(plan)
         except Exception as error:  # the others are then stuck in an all-reduce
             abort_group(f"A step failed on rank 0 with {describe(error)}")
+
+
+class AsyncLeaderRunner(LeaderRunner):
+    """For a rank 0 that samples on its device. Only it embeds, so only it needs PENDING's value."""
+
+    def submit(self, plan: StepPlan) -> Step:
+        assert isinstance(self.own, AsyncRunner)
+        return self._step(plan, self.own.submit)

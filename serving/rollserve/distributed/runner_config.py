@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from rollserve.backends.native.device_sampling import DeviceSamplingRunner
 from rollserve.backends.native.families import reference_config_of, spec_of
+from rollserve.backends.native.graphs import StepLimits
 from rollserve.backends.native.model import Model
 from rollserve.backends.native.runner import NativeRunner
 from rollserve.backends.native.shard import WHOLE, Shard
@@ -34,9 +35,10 @@ class RunnerConfig(_BaseRunnerConfig, frozen=True):
 
     kernels: str  # rank 0's
     max_model_len: int
-    max_graphed: int = 0  # the largest batch for which to capture CUDA graphs
+    graphed: StepLimits | None = None  # the steps for which to capture CUDA graphs
     bits: Bits | None = None
     slice: tuple[dict[str, Any], int] | None = None  # for the proof: a config and a layer count
+    in_fp32: bool = False  # whatever type the GPU serves in
 
     def build(
         self, checkpoint: Checkpoint, hardware: Hardware, shard: Shard = WHOLE
@@ -48,12 +50,11 @@ class RunnerConfig(_BaseRunnerConfig, frozen=True):
         if self.slice:
             checkpoint = sliced = SlicedCheckpoint(checkpoint, spec, *self.slice)
             spec, dtype = sliced.spec, None
-            if isinstance(ops, TorchOps):  # 16 bits' rounding would hide a wrong rotary base
-                ops = replace(ops, dtype=torch.float32)
+        if self.in_fp32 and isinstance(ops, TorchOps):
+            ops = replace(ops, dtype=torch.float32)
         weights = Weights(checkpoint, spec, dtype, self.bits, shard)
-        graphed = (self.max_graphed, self.max_model_len) if self.max_graphed else None
-        kind = DeviceSamplingRunner if ops.name == TRITON and shard.tp_size == 1 else NativeRunner
-        return kind(Model(spec, weights, ops, self.max_model_len), graphed)
+        kind = DeviceSamplingRunner if ops.name == TRITON else NativeRunner
+        return kind(Model(spec, weights, ops, self.max_model_len), self.graphed)
 
 
 class AutoTpRunnerConfig(_BaseRunnerConfig, frozen=True):

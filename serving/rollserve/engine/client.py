@@ -156,7 +156,7 @@ class EngineClient:
         self.deadlines: dict[Generation, float] = {}  # of those that have a subscriber
         self._closed = threading.Event()
         self._engine = engine
-        self._max_batch_size = max_batch_size
+        self.max_batch_size = max_batch_size
         self._open: dict[str, Generation] = {}
         monitor.engines.add(engine)
         threading.Thread(target=self._route, name="rollserve-events", daemon=True).start()
@@ -175,7 +175,7 @@ class EngineClient:
         Their events follow `past`, from an earlier worker. At the time `until` they are cut off.
         """
         generation = Generation(self, requests, past, stream, until, report)
-        for _ in requests[: self._max_batch_size]:
+        for _ in requests[: self.max_batch_size]:
             generation.send_next()
         return generation
 

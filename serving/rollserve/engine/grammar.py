@@ -24,11 +24,12 @@ class Constraint:
         self._matcher = compiled.deep_copy()
         self._waiting_for = after
 
-    def mask(self, scores: NDArray[np.floating]) -> None:
+    def mask(self, allowed: NDArray[np.bool_]) -> None:
+        """Clears the tokens that the grammar does not allow next."""
         if self._waiting_for is None:
-            allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
             self._check()
-            scores[allowed[: len(scores)] == 0] = -np.inf
+            allowed &= np.unpackbits(bits, count=len(allowed), bitorder="little").view(bool)
 
     def push(self, token_id: int) -> None:
         if self._waiting_for is None:

@@ -1,27 +1,69 @@
 """Samples on the host, for runners that only return logits."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollserve.engine.runner import Logits, Runner, Sampled, SampleParams, StepPlan
+from rollserve.engine.adjustment import LARGEST_SCORE
+from rollserve.engine.runner import Logits, Runner, Sampled, SampleExtras, SampleParams, StepPlan
 
 
 class SampleRows(Protocol):
     def __call__(
         self, logits: Logits, rows: Sequence[int], params: Sequence[SampleParams], /
-    ) -> list[Sampled]:
+    ) -> list[tuple[int, float]]:
         """Samples a token from each of the `rows`. No row's result depends on another."""
 
 
-class _FinishedStep(NamedTuple):
-    results: Sequence[Sampled | Logits]
+class HostStep(NamedTuple):
+    logits: Logits
+    sample_rows: SampleRows
     runs_on_host: bool = True
 
-    def result(self) -> Sequence[Sampled | Logits]:
-        return self.results
+    def sample(
+        self,
+        rows: Sequence[int],
+        params: Sequence[SampleParams],
+        extras: Mapping[int, SampleExtras],
+    ) -> Callable[[], Sequence[Sampled]]:
+        plain_rows = [row for index, row in enumerate(rows) if index not in extras]
+        plain = [each for index, each in enumerate(params) if index not in extras]
+        results: list[Sampled] = (
+            [*self.sample_rows(self.logits, plain_rows, plain)] if plain else []
+        )
+        for index, own in sorted(extras.items()):
+            results.insert(index, self._with_extras(self.logits[rows[index]], params[index], own))
+        return lambda: results
+
+    def _with_extras(self, logits: Logits, params: SampleParams, extras: SampleExtras) -> Sampled:
+        # Normalised by the function that scores the plain rows, so that both round alike.
+        likeliest, top_logprob = self._one(logits, SampleParams(wants_logprob=params.wants_logprob))
+        if math.isnan(top_logprob):  # which a mask could hide
+            return 0, math.nan
+
+        def logprob(token_id: int) -> float:
+            return max(float(logits[token_id] - logits[likeliest]), -LARGEST_SCORE) + top_logprob
+
+        token_id = extras.token_id
+        if token_id is None:
+            scores = extras.adjustment.apply(logits) if extras.adjustment else logits
+            token_id, check = self._one(scores, params._replace(wants_logprob=False))
+            if math.isnan(check):
+                return 0, math.nan
+            if params.temperature and extras.typical_p < 1:
+                weights = token_weights(scores, params)
+                keep_typical(weights, extras.typical_p)
+                token_id = draw(weights, params.uniform)
+        if not (num_top := min(extras.num_top, len(logits))):
+            return token_id, logprob(token_id)
+        top = np.argpartition(logits, -num_top)[-num_top:].tolist()
+        return token_id, logprob(token_id), [(i, logprob(i)) for i in top]
+
+    def _one(self, logits: Logits, params: SampleParams) -> tuple[int, float]:
+        return self.sample_rows(logits[None], [0], [params])[0]
 
 
 class HostSamplingRunner:
@@ -31,36 +73,18 @@ class HostSamplingRunner:
         self._runner = runner
         self._sample_rows = sample_rows
 
-    def submit(self, plan: StepPlan, params: Sequence[SampleParams | None]) -> _FinishedStep:
-        logits = self._runner.run(plan)
-        sampling = [each for each in params if each]
-        if len(sampling) == len(plan):  # as in most steps. Then each chunk has one row
-            return _FinishedStep(self._sample_rows(logits, range(len(plan)), sampling))
-        results: list[Sampled | Logits] = []
-        unsampled: list[tuple[int, Logits]] = []
-        rows, row = [], 0
-        for index, chunk in enumerate(plan):
-            if params[index]:
-                rows.append(row)
-                row += 1
-            else:
-                unsampled.append((index, logits[row : row + chunk.num_logits]))
-                row += chunk.num_logits
-        if rows:
-            results += self._sample_rows(logits, rows, sampling)
-        for index, own_logits in unsampled:
-            results.insert(index, own_logits)
-        return _FinishedStep(results)
+    def submit(self, plan: StepPlan) -> HostStep:
+        return HostStep(self._runner.run(plan), self._sample_rows)
 
 
 def sample_rows_in_numpy(
     logits: Logits, rows: Sequence[int], params: Sequence[SampleParams]
-) -> list[Sampled]:
+) -> list[tuple[int, float]]:
     """The reference for the sampling kernel, and the fallback where there are no kernels."""
     return [_sample_row(logits[row], each) for row, each in zip(rows, params, strict=True)]
 
 
-def _sample_row(logits: Logits, params: SampleParams) -> Sampled:
+def _sample_row(logits: Logits, params: SampleParams) -> tuple[int, float]:
     token_id = int(logits.argmax())  # the first NaN, if there is one
     top = logits[token_id]
     if not np.isfinite(top):
@@ -93,6 +117,17 @@ def token_weights(logits: NDArray[np.floating], params: SampleParams) -> NDArray
     if floor:
         weights[weights < floor] = 0
     return weights
+
+
+def keep_typical(weights: NDArray[np.float64], mass: float) -> None:
+    """Keeps the tokens whose surprise is nearest to the entropy, until they make up `mass`."""
+    alive = np.flatnonzero(weights)
+    total = weights.sum()
+    shares, logs = weights[alive] / total, np.log(weights[alive]) - np.log(total)
+    distances = np.abs(logs - shares @ logs)
+    order = distances.argsort()
+    last = min(int(np.searchsorted(shares[order].cumsum(), mass)), len(order) - 1)
+    weights[alive[distances > distances[order[last]]]] = 0
 
 
 def draw(weights: NDArray[np.float64], uniform: float) -> int:

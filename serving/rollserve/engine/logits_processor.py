@@ -1,17 +1,16 @@
-"""Applies a request's bias, penalties, bans and grammar to its logits."""
+"""Works out what a request's bias, penalties, bans and grammar do to its next token."""
 
 from array import array
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
+from rollserve.engine.adjustment import Adjustment, TokenValues
 from rollserve.engine.grammar import Constraint
-from rollserve.engine.runner import Logits
 from rollserve.engine.types import Request, TokenRules
 from rollserve.errors import RequestError
-
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 def always_adjusts_logits(request: Request) -> bool:
@@ -29,15 +28,22 @@ def always_adjusts_logits(request: Request) -> bool:
 
 
 class LogitsProcessor:
-    """Adjusts one sequence's logits in transformers' order: bias, penalties, then bans."""
+    """Follows one sequence's tokens. It never sees the logits, which may be on a device."""
 
-    def __init__(self, request: Request, constraint: Constraint | None) -> None:
+    def __init__(self, request: Request, constraint: Constraint | None, vocab_size: int) -> None:
         params = request.sampling
         self._request = request
         self._constraint = constraint
+        self._vocab_size = vocab_size
+        self._bias = None
+        if bias := params.logit_bias:
+            values = np.fromiter(bias.values(), np.float64)
+            self._bias = TokenValues(np.fromiter(bias, np.int32), values)
         penalised = request.context if params.repetition_penalty != 1 else ()
         self._seen = array("i", set(penalised))  # a token may be in it twice, which does no harm
-        self._counts: Counter[int] = Counter()
+        # The reply's distinct tokens, how often each has come, and where each is in those two.
+        self._distinct, self._counts = array("i"), array("i")
+        self._index_of: dict[int, int] = {}
         self._ngrams = _Ngrams(request) if params.no_repeat_ngram_size else None
         self._bad_words = _BadWords(request) if request.rules.bad_words else None
         self._num_generated = 0
@@ -46,9 +52,12 @@ class LogitsProcessor:
 
     def push(self, token_id: int) -> None:
         """Records a generated token."""
-        if token_id not in self._counts:
+        if token_id not in self._index_of:
+            self._index_of[token_id] = len(self._distinct)
             self._seen.append(token_id)
-        self._counts[token_id] += 1
+            self._distinct.append(token_id)
+            self._counts.append(0)
+        self._counts[self._index_of[token_id]] += 1
         self._num_generated += 1
         if self._ngrams:
             self._ngrams.push(token_id)
@@ -59,64 +68,54 @@ class LogitsProcessor:
         if self._constraint and not is_forced:
             self._constraint.push(token_id)
 
-    def __call__(self, logits: Logits) -> Logits:
-        """Returns an adjusted copy, in which at least one token is allowed."""
+    def adjustment(self) -> Adjustment:
+        """Returns the next token's. Raises RequestError if no token would be left."""
         if forced := self._forced():
-            scores = np.full_like(logits, -np.inf)
-            scores[list(forced)] = 0
-            return scores
-        scores = logits.copy()
-        self._penalise(scores)
-        self._ban(scores)
-        return scores
-
-    def _penalise(self, scores: Logits) -> None:
-        params = self._request.sampling
-        if params.logit_bias:
-            scores[list(params.logit_bias)] += list(params.logit_bias.values())
-        if (penalty := params.repetition_penalty) != 1:
-            seen = np.array(self._seen)
-            old = scores[seen].astype(np.float64)
-            with np.errstate(over="ignore"):  # an extreme penalty saturates
-                new = np.where(old < 0, old * penalty, old / penalty)
-            scores[seen] = new.clip(-_LARGEST, _LARGEST)
+            return Adjustment(allowed=self._only(forced), is_forced=True)
+        params, repetition, occurrence = self._request.sampling, None, None
+        if params.repetition_penalty != 1 and self._seen:
+            penalties = np.full(len(self._seen), params.repetition_penalty, np.float64)
+            repetition = TokenValues(np.array(self._seen), penalties)
         if self._counts and (params.presence_penalty or params.frequency_penalty):
-            counts = np.fromiter(self._counts.values(), np.float64)
+            counts = np.array(self._counts, np.float64)
             penalties = params.presence_penalty + params.frequency_penalty * counts
-            scores[list(self._counts)] -= penalties
+            occurrence = TokenValues(np.array(self._distinct), -penalties)
+        return Adjustment(self._bias, repetition, occurrence, self._allowed())
 
-    def _ban(self, scores: Logits) -> None:
+    def _allowed(self) -> NDArray[np.bool_] | None:
+        """Returns which tokens may come next, or None if all may."""
         request, rules = self._request, self._request.rules
-        if self._constraint:
-            self._constraint.mask(scores)
-        if rules.allowed:
-            allowed = np.asarray(rules.allowed)
-            kept = scores[allowed]
-            scores[:] = -np.inf
-            scores[allowed] = kept
-        if rules.suppressed:
-            scores[np.asarray(rules.suppressed)] = -np.inf
-        if self._bad_words:
-            scores[self._bad_words.completions()] = -np.inf
+        bans = [rules.suppressed, self._bad_words.completions() if self._bad_words else ()]
         first_free_position = 0 if rules.forced_first is None else 1
         if self._num_generated == first_free_position:
-            scores[list(rules.suppressed_first)] = -np.inf
-
+            bans.append(rules.suppressed_first)
         # These two bans give way if the grammar allows nothing else.
         soft_bans = self._ngrams.repeats() if self._ngrams else []
         if self._num_generated < request.min_new_tokens:
             soft_bans += request.eos_token_ids | request.stop_token_ids
-        before = scores[soft_bans]
-        scores[soft_bans] = -np.inf
-        if scores.max() > -np.inf:
-            return
+        if not (self._constraint or rules.allowed or any(bans) or soft_bans):
+            return None
+
+        allowed = self._only(rules.allowed) if rules.allowed else np.ones(self._vocab_size, bool)
         if self._constraint:
-            scores[soft_bans] = before
-        if scores.max() == -np.inf:
+            self._constraint.mask(allowed)
+        for token_ids in filter(None, bans):
+            allowed[np.asarray(token_ids)] = False
+        before = allowed[soft_bans]
+        allowed[soft_bans] = False
+        if self._constraint and not allowed.any():
+            allowed[soft_bans] = before
+        if not allowed.any():
             raise RequestError(
                 f"{'The grammar' if self._constraint else 'min_new_tokens, no_repeat_ngram_size'} "
                 "and the tokens that are banned or allowed leave no token to choose"
             )
+        return allowed
+
+    def _only(self, token_ids: Sequence[int]) -> NDArray[np.bool_]:
+        allowed = np.zeros(self._vocab_size, bool)
+        allowed[np.asarray(token_ids)] = True
+        return allowed
 
     def _forced(self) -> Sequence[int]:
         """Returns the tokens of which the next must be one, if any are forced here."""

@@ -2,10 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollserve.engine.grammar import Constraint, MatcherBuilder
 from rollserve.engine.host_sampling import HostSamplingRunner, SampleRows, sample_rows_in_numpy
@@ -16,19 +16,19 @@ from rollserve.engine.runner import (
     AsyncRunner,
     Chunk,
     Logits,
-    PendingStep,
     Runner,
     Sampled,
+    SampleExtras,
     SampleParams,
+    Step,
     StepPlan,
 )
-from rollserve.engine.sampling import Sampler
+from rollserve.engine.sampling import Sampler, score_of
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.speculation.speculator import Speculator
 from rollserve.engine.step_time import StepTime
 from rollserve.engine.threaded import ThreadedEngine
-from rollserve.engine.tokenizer import Tokenizer
-from rollserve.engine.types import Event, ModelInfo, Request, TokenEvent
+from rollserve.engine.types import Event, ModelInfo, Request
 from rollserve.errors import GenerationError, RequestError
 from rollserve.ipc.stats import EngineStats, monitor
 
@@ -41,18 +41,30 @@ class _RequestState:
 
     request: Request
     matcher: Any
-    tokenizer: Tokenizer
-    sample_rows: SampleRows
+    model: ModelInfo
 
     @cached_property
     def sampler(self) -> Sampler:
         grammar = self.request.grammar
         constraint = Constraint(self.matcher, grammar.after) if grammar else None
-        return Sampler(self.request, constraint, self.sample_rows)
+        return Sampler(self.request, self.model.vocab_size, constraint)
 
     @cached_property
     def output(self) -> OutputProcessor:
-        return OutputProcessor(self.request, self.tokenizer)
+        return OutputProcessor(self.request, self.model.tokenizer)
+
+
+# A request, the row of logits for its next token, and the draft tokens that have the rows after it.
+_Wanted = tuple[_RequestState, int, Sequence[int]]
+
+
+class _InFlight(NamedTuple):
+    """Tokens that the runner is sampling."""
+
+    plan: StepPlan
+    step: Step
+    wanted: list[_Wanted]
+    wait: Callable[[], Sequence[Sampled]]
 
 
 class RollingEngine(ThreadedEngine):
@@ -72,18 +84,15 @@ class RollingEngine(ThreadedEngine):
         self._async_runner: AsyncRunner = (
             runner if isinstance(runner, AsyncRunner) else HostSamplingRunner(runner, sample_rows)
         )
-        self._sample_rows = sample_rows
         self._scheduler = scheduler
         self._speculator = speculator
-        # A draft follows on from the last token, so a device's next step cannot start without it.
-        self._samples_in_runner = not (speculator and isinstance(runner, AsyncRunner))
         self._target_step_seconds = target_step_seconds
         self._step_time = StepTime()
-        self._tokenizer = model.tokenizer
-        self._max_model_len = model.max_model_len
+        self._model = model
         probe_token = model.tokenizer.letter % model.vocab_size
         self._recovery = Recovery(self._replay, scheduler, probe_token)
-        self._in_flight: tuple[StepPlan, PendingStep, float] | None = None  # and when it began
+        self._in_flight: _InFlight | None = None
+        self._in_flight_since = 0.0
         self._never_scheduled: set[str] = set()
         self._needs_check = False  # a request failed in a way that may be the model's fault
         self._live: dict[str, _RequestState] = {}
@@ -105,13 +114,13 @@ class RollingEngine(ThreadedEngine):
     def _admit(self, request: Request, matcher: Any) -> None:
         # Only after a restart with a smaller cache. It would stop the queue, waiting for blocks.
         length = len(request.prompt) + len(request.generated)
-        if request.generated and length >= self._max_model_len:
+        if request.generated and length >= (limit := self._model.max_model_len):
             raise GenerationError(
-                f"the worker died, and the next has memory for only {self._max_model_len} tokens, "
+                f"the worker died, and the next has memory for only {limit} tokens, "
                 "which this reply has passed. Ask for fewer",
                 "worker_died",
             )
-        self._live[request.id] = _RequestState(request, matcher, self._tokenizer, self._sample_rows)
+        self._live[request.id] = _RequestState(request, matcher, self._model)
         self._scheduler.add(
             request.id,
             request.prompt,
@@ -127,27 +136,31 @@ class RollingEngine(ThreadedEngine):
     def _step(self) -> list[Event]:
         """Submits a step, and returns the events of every step that has ended.
 
-        On a device, the new step is left running while the previous one's tokens become text.
+        On a device, the new step runs while the previous one's tokens become text. Its sampling is
+        queued only after that, so penalties and grammars know every token, and hold nothing up.
         """
         plan = self._schedule()
         if not plan:
             return self._collect()
         began = time.monotonic()
-        params = [self._batch_params(chunk) for chunk in plan]
         try:
-            step = self._async_runner.submit(plan, params)
+            step = self._async_runner.submit(plan)
         except Exception as error:
-            events = self._collect()
-            return events + self._recover([c for c in plan if c.sequence_id in self._live], error)
+            return self._collect() + self._recover(plan, error)
         events = self._collect()
-        self._in_flight = plan, step, began
-        must_wait = step.runs_on_host
-        for chunk, sampled_by_runner in zip(plan, params, strict=True):
-            if sampled_by_runner:
-                self._expect_token(chunk.sequence_id)
-            elif chunk.num_logits:  # its token is chosen here, and the next step needs it
-                must_wait = True
-        return events + self._collect() if must_wait else events
+        self._in_flight_since = began
+        wanted, row = [], 0
+        for chunk in plan:
+            if state := self._live.get(chunk.sequence_id):  # or the previous step has just ended it
+                if chunk.num_scored and (failure := self._score_prompt(state, chunk, step, row)):
+                    events.append(failure)
+                elif chunk.samples:
+                    draft = chunk.token_ids[-chunk.num_drafted :] if chunk.num_drafted else ()
+                    wanted.append((state, row + chunk.num_scored, draft))
+            row += chunk.num_logits
+        events += self._sample(plan, step, wanted)
+        # A draft follows on from the last token, so the next step cannot start without that.
+        return events + self._collect() if step.runs_on_host or self._speculator else events
 
     def _schedule(self) -> StepPlan:
         if self._speculator and (decoding := self._scheduler.only_decoding()):
@@ -169,85 +182,94 @@ class RollingEngine(ThreadedEngine):
                         monitor.reach(request.caller, "scheduled", request.id)
         return plan
 
-    def _batch_params(self, chunk: Chunk) -> SampleParams | None:
-        """Returns how the runner is to sample a chunk's token, or None to have its logits."""
-        state = self._live[chunk.sequence_id]
-        # Making the sampler for a grammar may raise, which is left for `_collect` to catch.
-        if not chunk.samples or chunk.num_scored or chunk.num_drafted or state.request.grammar:
-            return None
-        return state.sampler.batch_params() if self._samples_in_runner else None
-
-    def _expect_token(self, request_id: str) -> None:
-        """Lets the scheduler plan the next step before the runner's token is known."""
-        if (state := self._live.get(request_id)) is None:  # the previous step has just ended it
-            return
-        sampler = state.sampler
-        sampler.num_generated += 1
-        if sampler.num_generated < state.request.max_new_tokens:
-            self._scheduler.append(request_id, PENDING)
-        else:
-            self._scheduler.remove(request_id)
+    def _sample(self, plan: StepPlan, step: Step, candidates: list[_Wanted]) -> list[Event]:
+        """Has the runner start to sample. Returns the events of the requests that fail at that."""
+        failures: list[Event] = []
+        wanted: list[_Wanted] = []
+        params, extras = [], {}
+        for each in candidates:
+            try:
+                sampler = each[0].sampler
+                if sampler.num_generated < sampler.num_with_extras:
+                    extras[len(wanted)] = sampler.extras()
+            except Exception as error:
+                failures.append(self._fail_alone(each[0], error))
+            else:
+                wanted.append(each)
+                params.append(sampler.params())
+        try:
+            wait = step.sample([row for _, row, _ in wanted], params, extras)
+        except Exception as error:
+            return failures + self._recover(plan, error)
+        self._in_flight = _InFlight(plan, step, wanted, wait)
+        for state, _, _ in wanted:  # so that the next step can be planned before they are known
+            state.sampler.num_generated += 1
+            if state.sampler.num_generated < state.request.max_new_tokens:
+                self._scheduler.append(state.request.id, PENDING)
+            else:
+                self._scheduler.remove(state.request.id)
+        return failures
 
     def _collect(self) -> list[Event]:
         """Waits for the step in flight, if there is one, and returns its events.
 
         If the wait raises, the device has failed. That ends this thread, and with it the worker.
         """
-        if self._in_flight is None:
-            return []
-        (plan, step, began), self._in_flight = self._in_flight, None
-        results = step.result()
-        self._step_time.record(sum([len(c.token_ids) for c in plan]), time.monotonic() - began)
         events: list[Event] = []
-        for chunk, result in zip(plan, results, strict=True):
-            if (state := self._live.get(chunk.sequence_id)) is None:  # it ended during the step
-                continue
-            try:
-                if isinstance(result, tuple):
-                    events += self._accept(state, result)
-                else:
-                    if chunk.num_scored:
-                        self._score_prompt(state, chunk, result)
-                    events += self._sample(state, chunk, result[chunk.num_scored :])
-            except Exception as error:
-                self._needs_check |= not isinstance(error, RequestError)
-                events.append(self._fail(state.request, error))
+        is_timed = False
+        while self._in_flight:
+            (plan, step, wanted, wait), self._in_flight = self._in_flight, None
+            results = wait()
+            if not is_timed:
+                num_tokens, is_timed = sum([len(chunk.token_ids) for chunk in plan]), True
+                self._step_time.record(num_tokens, time.monotonic() - self._in_flight_since)
+            following: list[_Wanted] = []  # those whose draft token was right get another
+            for (state, row, draft), sampled in zip(wanted, results, strict=True):
+                if self._accept(state, sampled, events) and draft and draft[0] == sampled[0]:
+                    self._scheduler.accept_draft(state.request.id)
+                    following.append((state, row + 1, draft[1:]))
+            if following:
+                events += self._sample(plan, step, following)
         return events
 
-    def _accept(self, state: _RequestState, sampled: Sampled) -> list[TokenEvent]:
-        """Takes a token that the runner has sampled."""
-        token_id = sampled[0]
-        events = state.output.push(token_id, state.sampler.accept(sampled))
-        if events and events[-1].finish_reason:
-            self._finish(state.request.id)
-        else:
-            self._scheduler.resolve_pending(state.request.id, token_id)
-        return events
+    def _accept(self, state: _RequestState, sampled: Sampled, events: list[Event]) -> bool:
+        """Takes a sampled token, adds its events, and returns whether its request goes on."""
+        request_id = state.request.id
+        if self._live.get(request_id) is not state:  # it ended during the step
+            return False
+        try:
+            events += (own := state.output.push(sampled[0], state.sampler.accept(sampled)))
+        except Exception as error:
+            events.append(self._fail_alone(state, error))
+            return False
+        if own and own[-1].finish_reason:
+            self._finish(request_id)
+            return False
+        self._scheduler.resolve_pending(request_id, sampled[0])
+        return True
 
-    def _sample(self, state: _RequestState, chunk: Chunk, rows: Logits) -> Iterator[Event]:
-        """Samples one token, and one more for each draft token that turns out to be right."""
-        request = state.request
-        draft = iter(chunk.token_ids[len(chunk.token_ids) - chunk.num_drafted :])
-        for row in rows:
-            token_id, score = state.sampler.sample(row)
-            events = state.output.push(token_id, score)
-            yield from events
-            if events and events[-1].finish_reason:
-                self._finish(request.id)
-                return
-            was_drafted = token_id == next(draft, None)
-            self._scheduler.append(request.id, token_id, was_drafted)
-            if not was_drafted:
-                return
+    def _score_prompt(
+        self, state: _RequestState, chunk: Chunk, step: Step, first_row: int
+    ) -> Event | None:
+        """Waits for the scores of a chunk's prompt tokens. Returns an event if that fails."""
+        request, count = state.request, chunk.num_scored
+        following = request.prompt[chunk.start + 1 : chunk.start + 1 + count]
+        extras = [SampleExtras(num_top=request.top_logprobs, token_id=i) for i in following]
+        rows = range(first_row, first_row + len(extras))
+        try:
+            params = [SampleParams(wants_logprob=True)] * len(rows)
+            scores = map(score_of, step.sample(rows, params, dict(enumerate(extras)))())
+            state.output.prompt_scores[chunk.start :] = scores  # a preempted prompt starts again
+        except Exception as error:
+            return self._fail_alone(state, error)
+        return None
 
-    def _score_prompt(self, state: _RequestState, chunk: Chunk, rows: Logits) -> None:
-        following = state.request.prompt[chunk.start + 1 : chunk.start + 1 + chunk.num_scored]
-        state.output.prompt_scores[chunk.start :] = [  # a preempted prompt starts again
-            state.sampler.score(row, token_id)
-            for row, token_id in zip(rows, following, strict=False)
-        ]
+    def _fail_alone(self, state: _RequestState, error: Exception) -> Event:
+        self._needs_check |= not isinstance(error, RequestError)
+        return self._fail(state.request, error)
 
     def _recover(self, plan: StepPlan, error: Exception) -> list[Event]:
+        plan = [chunk for chunk in plan if chunk.sequence_id in self._live]
         logger.error("A step of %d sequences failed", len(plan), exc_info=error)
         if (culprit := self._recovery.blame(plan, error)) is None:
             return []

@@ -1,12 +1,14 @@
 """The interface between the engine and a backend: a step's plan in, logits or tokens out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
+
+from rollserve.engine.adjustment import Adjustment
 
 Logits = NDArray[np.float32]
 
@@ -79,7 +81,7 @@ class Runner(Protocol):
 
 
 class SampleParams(NamedTuple):
-    """How to sample one token from a row of logits that needs no penalty or mask."""
+    """How to sample one token from a row of logits."""
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0
@@ -89,24 +91,42 @@ class SampleParams(NamedTuple):
     wants_logprob: bool = False
 
 
+class SampleExtras(NamedTuple):
+    """What a row needs beyond its SampleParams. Most rows have none of it."""
+
+    adjustment: Adjustment | None = None
+    typical_p: float = 1.0
+    num_top: int = 0  # how many of the likeliest tokens to name
+    token_id: int | None = None  # one to score, in place of sampling
+
+
 # A token and its log-probability. That is NaN if the row has NaN or infinity, and otherwise may be
-# 0 unless it was wanted.
-Sampled = tuple[int, float]
+# 0 unless it was wanted. Then come the likeliest tokens with theirs, if `num_top` asked for any.
+Sampled = tuple[int, float] | tuple[int, float, Sequence[tuple[int, float]]]
 
 
-class PendingStep(Protocol):
-    """A step that has been submitted."""
+class Step(Protocol):
+    """A step that has been submitted. Its logits stay where they are computed."""
 
     @property
     def runs_on_host(self) -> bool:
         """Whether it ran on the engine's own thread, so that no other work can overlap it."""
 
-    def result(self) -> Sequence[Sampled | Logits]:
-        """Waits, and returns each chunk's token if it had SampleParams, or else its logits."""
+    def sample(
+        self,
+        rows: Sequence[int],
+        params: Sequence[SampleParams],
+        extras: Mapping[int, SampleExtras],
+    ) -> Callable[[], Sequence[Sampled]]:
+        """Starts to sample from these rows, and returns a function that waits for the tokens.
+
+        The keys of `extras` are indices into `rows`. In the next step, PENDING stands for the
+        tokens of the last call.
+        """
 
 
 @runtime_checkable
 class AsyncRunner(Protocol):
     """A runner that also samples. If that is on a device, a step can start before the last ends."""
 
-    def submit(self, plan: StepPlan, params: Sequence[SampleParams | None]) -> PendingStep: ...
+    def submit(self, plan: StepPlan) -> Step: ...

@@ -113,15 +113,17 @@ class Scheduler:
         )
         self._waiting.setdefault(sequence.group, deque()).append(sequence)
 
-    def append(self, sequence_id: str, token_id: int, was_drafted: bool = False) -> None:
-        """Adds a sampled token. One that the last step had as a draft is already in the cache."""
+    def append(self, sequence_id: str, token_id: int) -> None:
+        """Adds a sampled token, or PENDING."""
         sequence = self._running[sequence_id]
         sequence.generated.append(token_id)
         sequence.num_tokens += 1
-        if was_drafted:
-            sequence.num_computed += 1
-            self._num_accepted += 1
         sequence.scoring = False
+
+    def accept_draft(self, sequence_id: str) -> None:
+        """Notes that the last step had the newest token as a draft, so it is in the cache."""
+        self._running[sequence_id].num_computed += 1
+        self._num_accepted += 1
 
     def resolve_pending(self, sequence_id: str, token_id: int) -> None:
         """Puts a token in the place of PENDING. Its sequence may have been preempted."""

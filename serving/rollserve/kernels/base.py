@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollserve.kernels.quantize import Bits
+from rollserve.kernels.stream import Stream
 
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
 _TABLE_STEP = 16  # blocks
@@ -19,16 +20,6 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 # Activations in an op set's own form, which only its ops can read. They may not be computed yet.
 Rows: TypeAlias = Any
-
-
-def upload(
-    values: Sequence[Any] | NDArray[Any], dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """Returns a tensor on the device. It goes by pinned memory, or a GPU would first drain."""
-    on_host = torch.as_tensor(values, dtype=dtype)
-    if device.type != "cuda":
-        return on_host
-    return on_host.pin_memory().to(device, non_blocking=True)
 
 
 class Span(NamedTuple):
@@ -43,7 +34,8 @@ class Span(NamedTuple):
 class Batch:
     """Where a step's tokens belong. All tensors are int32."""
 
-    # Each span's first position and its number of tokens, on the host.
+    # Each span's first position and its number of tokens, on the host. A graph's batch has no
+    # starts, and its lengths say only how many spans may have several tokens, and whether any one.
     starts: Sequence[int]
     lengths: Sequence[int]
     positions: Tensor  # [tokens]
@@ -56,7 +48,7 @@ class Batch:
     @classmethod
     def of(cls, spans: Sequence[Span], device: torch.device) -> "Batch":
         starts, lengths = [span.start for span in spans], [span.end - span.start for span in spans]
-        return cls.from_columns(starts, lengths, [span.block_table for span in spans], device)
+        return cls.from_columns(starts, lengths, [span.block_table for span in spans]).to(device)
 
     @classmethod
     def from_columns(
@@ -64,10 +56,9 @@ class Batch:
         starts: Sequence[int],
         lengths: Sequence[int],
         block_tables: Sequence[Sequence[int]],
-        device: torch.device,
         rope_offsets: Sequence[int] = (),
     ) -> "Batch":
-        """Lays out a step. `rope_offsets` has where each span's rotary table begins."""
+        """Lays out a step on the host. `rope_offsets` has where each span's rotary table begins."""
         counts = np.array(lengths)
         offsets = np.concatenate(([0], counts.cumsum()))
         owners = np.arange(len(counts)).repeat(counts)  # each token's span
@@ -76,10 +67,13 @@ class Batch:
         slots = tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
         rope_rows = positions + np.array(rope_offsets)[owners] if any(rope_offsets) else positions
         arrays = (positions, rope_rows, slots, offsets, tables)
-        on_device: list[Any] = [
-            upload(values.astype(np.int32), torch.int32, device) for values in arrays
-        ]
-        return cls(starts, lengths, *on_device)
+        tensors: list[Any] = [torch.from_numpy(values.astype(np.int32)) for values in arrays]
+        return cls(starts, lengths, *tensors)
+
+    def to(self, device: torch.device) -> "Batch":
+        stream = Stream.of(device)
+        tensors: list[Any] = [stream.upload(tensor, torch.int32) for tensor in self.tensors]
+        return Batch(self.starts, self.lengths, *tensors)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

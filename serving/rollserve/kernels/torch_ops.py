@@ -71,16 +71,16 @@ class TorchOps:
         if bits:  # only as a reference: it saves nothing
             rounded = partial(_rounded, bits=bits, rotated=self.rotates_int8 and bits == 8)
             affine, gate = rounded(affine), gate and rounded(gate)
-        gate = gate and self._place(gate, self.dtype)
-        return TorchLinear(self._place(affine, self.dtype), activation, gate)
+        gate = gate and self.place(gate, self.dtype)
+        return TorchLinear(self.place(affine, self.dtype), activation, gate)
 
     def norm(self, spec: NormParams) -> "TorchNorm":
-        return TorchNorm(self._place(spec.affine, torch.float32), spec.eps, spec.centre)
+        return TorchNorm(self.place(spec.affine, torch.float32), spec.eps, spec.centre)
 
     def attention(self, spec: AttentionParams) -> "TorchAttention":
         return TorchAttention(self, spec)
 
-    def _place(self, affine: Affine, dtype: torch.dtype) -> Affine:
+    def place(self, affine: Affine, dtype: torch.dtype) -> Affine:
         # A copy, because the tensor may be a view of a checkpoint file that someone overwrites.
         weight, bias = affine
         place = partial(Tensor.to, device=self.device, dtype=dtype, copy=True)

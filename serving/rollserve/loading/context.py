@@ -82,7 +82,7 @@ class LoadContext:
     def reserve(self, weight_bytes: int) -> None:
         memory.reserve_weights(self.report, weight_bytes, self.hardware.device)
 
-    def allocate(self, runner: SizedRunner, max_model_len: int) -> int:
+    def allocate(self, runner: SizedRunner, max_model_len: int, step_bytes: int = 0) -> int:
         """Gives a runner its cache, and returns the longest sequence that fits in it."""
         device, state = self.hardware.device, runner.bytes_per_sequence
         batch_size = memory.size_batch(self.settings, state, device)
@@ -93,6 +93,7 @@ class LoadContext:
             runner.bytes_per_block,
             device,
             batch_size * state,
+            step_bytes,
         )
         runner.allocate(groups)
         assert self.report.memory

@@ -3,7 +3,7 @@
 import logging
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import torch
@@ -24,6 +24,24 @@ def free_memory(device: torch.device) -> int:
         return available_memory()
     torch.cuda.empty_cache()  # returns what loading and the proof have freed
     return torch.cuda.mem_get_info(device)[0]
+
+
+def card_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1]
+
+
+def gpu_budget(settings: Settings, device: torch.device) -> int:
+    """Returns the bytes that the weights, the KV cache and a step may take on one GPU."""
+    return int(min(settings.gpu_memory_utilization, _MAX_GPU_UTILIZATION) * card_memory(device))
+
+
+def peak_memory(function: Callable[[], object], device: torch.device) -> int:
+    """Returns how much more of a GPU's memory is taken, at most, while a function runs."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device)
+    function()
+    return torch.cuda.max_memory_reserved(device) - before
 
 
 def require_memory(weight_bytes: int, device: torch.device) -> None:
@@ -68,6 +86,7 @@ def size_cache(
     bytes_per_block: Mapping[PagedCache, int],
     device: torch.device,
     state_bytes: int = 0,
+    step_bytes: int = 0,
 ) -> tuple[list[CacheGroup], int]:
     """Returns the cache groups that fit beside the states, and the longest sequence they hold.
 
@@ -89,7 +108,7 @@ def size_cache(
     def size_of(num_blocks: int, per_window: int = 0) -> int:
         return cache_bytes(groups_of(num_blocks, per_window), bytes_per_block)
 
-    available = max(0, _cache_memory(settings, device) - state_bytes)
+    available = max(0, _cache_memory(settings, device, step_bytes) - state_bytes)
     # More than a full batch of full contexts could only ever hold old prefixes.
     limit = batch_size * math.ceil(max_model_len / block_size)
     if settings.kv_cache_memory_bytes and not state_bytes:
@@ -120,8 +139,8 @@ def cache_bytes(groups: Iterable[CacheGroup], bytes_per_block: Mapping[PagedCach
     return sum(num_blocks * bytes_per_block[kind] for num_blocks, kind in groups)
 
 
-def _cache_memory(settings: Settings, device: torch.device) -> int:
-    """Returns the bytes for the KV cache and the states together."""
+def _cache_memory(settings: Settings, device: torch.device, step_bytes: int = 0) -> int:
+    """Returns the bytes for the KV cache and the states together, leaving `step_bytes` free."""
     wanted, free = settings.kv_cache_memory_bytes, free_memory(device)
     if wanted and wanted > free:
         raise NoMemoryError(
@@ -132,6 +151,7 @@ def _cache_memory(settings: Settings, device: torch.device) -> int:
         return wanted
     if device.type != "cuda":  # the other half is for the front and users' code
         return free // 2 // settings.cpu_replicas
-    # The rest of the card is for activations, graphs and adapters.
-    share = min(settings.gpu_memory_utilization, _MAX_GPU_UTILIZATION)
-    return max(0, int(free - (1 - share) * torch.cuda.mem_get_info(device)[1]))
+    # Other processes' memory does not count against the budget, so two servers can share a card.
+    unspent = gpu_budget(settings, device) - torch.cuda.memory_reserved(device)
+    for_graphs_and_adapters = int((1 - _MAX_GPU_UTILIZATION) * card_memory(device))
+    return max(0, min(unspent, free - for_graphs_and_adapters) - step_bytes)

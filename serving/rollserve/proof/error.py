@@ -11,6 +11,13 @@ def tolerance(dtype: torch.dtype) -> float:
     return 1e-3 if dtype == torch.float32 else 5e-2
 
 
+def divergence(actual: Logits, expected: Logits) -> float:
+    """Returns the mean KL divergence of the rows' probabilities from the expected, in nats."""
+    ours, theirs = (torch.tensor(rows).double().log_softmax(-1) for rows in (actual, expected))
+    terms = torch.where(theirs.exp() > 0, theirs.exp() * (theirs - ours), 0)
+    return float(terms.sum(-1).mean().nan_to_num(np.inf, np.inf))
+
+
 def relative_error(actual: Logits, expected: Logits) -> float:
     """Returns the worst row's RMS difference, as a share of that row's standard deviation.
 

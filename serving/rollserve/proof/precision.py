@@ -16,11 +16,11 @@ from rollserve.backends.native.runner import NativeRunner
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.backends.native.weights import Weights
 from rollserve.distributed.leader import LeaderRunner
-from rollserve.engine.runner import CacheGroup, Chunk
+from rollserve.engine.runner import CacheGroup, Chunk, Logits
 from rollserve.kernels.base import Affine
 from rollserve.kernels.cpu import instruction_sets
 from rollserve.kernels.cpu.ops import CpuOps
-from rollserve.proof.error import tolerance
+from rollserve.proof.error import divergence, tolerance
 from rollserve.proof.kernels import kernel_errors
 from rollserve.proof.record import Proof
 
@@ -68,17 +68,16 @@ def prove_divergence(
     token_ids = token_ids[:_NUM_TOKENS]
     num_blocks = _NUM_TOKENS // runner.block_size
 
-    def logprobs(is_mixed: bool) -> torch.Tensor:
+    def logits(is_mixed: bool) -> Logits:
         runner.set_mixed_precision(is_mixed)
         runner.allocate([CacheGroup(num_blocks, kind) for kind in runner.bytes_per_block])
         tables, count = [list(range(num_blocks))] * len(runner.cache_groups), len(token_ids)
         chunk = Chunk("", token_ids, 0, count, tables, samples=True, num_scored=count - 1)
-        return torch.from_numpy(runner.run([chunk])).double().log_softmax(-1)
+        return runner.run([chunk]).copy()
 
-    full, mixed = logprobs(False), logprobs(True)
-    divergence = float((full.exp() * (full - mixed)).sum(-1).mean())
+    error = divergence(logits(is_mixed=True), logits(is_mixed=False))
     detail = "the KL divergence of mixed from full precision"
-    runner.set_mixed_precision(is_close := proof.check(divergence, MAX_DIVERGENCE, detail))
+    runner.set_mixed_precision(is_close := proof.check(error, MAX_DIVERGENCE, detail))
     return is_close
 
 

@@ -65,11 +65,11 @@ def _count_lines(data: bytes | bytearray) -> int:
     return num_breaks + (not data.endswith((b"\n", b"\r")))
 
 
-def _is_full(running: Collection[Output], settings: Settings) -> bool:
+def _is_full(running: Collection[Output], settings: Settings, batch_size: int) -> bool:
     bodies = [output._deferred for output in running if output._deferred]
     num_sequences = len(running) + sum(body.num_sequences - 1 for body in bodies)
     num_bytes = sum(body.num_bytes for body in bodies)
-    is_wide = num_sequences >= 2 * settings.max_rolling_batch_size
+    is_wide = num_sequences >= 2 * batch_size
     return is_wide or num_bytes > settings.max_response_size // 2
 
 
@@ -77,6 +77,7 @@ def answer_lines(
     inputs: Input,
     start: Callable[[Input], Output],
     settings: Settings,
+    batch_size: int,
     are_exact: bool = False,
 ) -> Output:
     """Starts lines as earlier ones end, with enough open to keep the batch full.
@@ -95,7 +96,7 @@ def answer_lines(
             )
         for request in _requests_in(inputs, data):
             running.append(start(request))
-            while _is_full(running, settings):
+            while _is_full(running, settings, batch_size):
                 if may_extrapolate and len(running) >= _LINES_TO_EXTRAPOLATE_FROM:
                     may_extrapolate = False
                     sizes = (line._deferred.num_bytes for line in running if line._deferred)

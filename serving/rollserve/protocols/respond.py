@@ -80,7 +80,9 @@ class Responder:
         resume_log = ResumeLog(call_id, context.resume if context else None)
         start = partial(self._start, resume_log, count(), until)
         if is_lines(inputs):
-            return answer_lines(inputs, partial(start, may_stream=False), settings)
+            return answer_lines(
+                inputs, partial(start, may_stream=False), settings, self._engine.max_batch_size
+            )
         return start(inputs, may_stream=True)
 
     def _start(

@@ -125,7 +125,13 @@ class TaskResponder:
     def _respond(self, inputs: Input) -> Output:
         start = partial(self._start, current_call_id() or uuid4().hex)
         if is_lines(inputs):
-            return answer_lines(inputs, start, self._settings, are_exact=bool(self._model.width))
+            return answer_lines(
+                inputs,
+                start,
+                self._settings,
+                self._settings.max_rolling_batch_size,
+                are_exact=bool(self._model.width),
+            )
         return start(inputs)
 
     def _start(self, group: str, inputs: Input) -> Output:

@@ -78,7 +78,9 @@ def create_app(models: Models, api_key: str | None) -> FastAPI:
         It asks for one record per call, since megabytes of prompts would outlast its time limit.
         """
         settings = models.first.deployment.settings if models.first else Settings()
-        calls = min(settings.max_rolling_batch_size, 100)
+        calls = min(
+            models.first.batch_size if models.first else settings.max_rolling_batch_size, 100
+        )
         megabytes = min(6, 100 // calls, settings.max_request_size >> 20)  # 100 in all, at most
         return {
             "MaxConcurrentTransforms": calls,

@@ -69,6 +69,7 @@ def tgi_routes(models: Models, invoke: Invoke) -> APIRouter:
 def tgi_info(report: Report, settings: Settings) -> dict[str, Any]:
     """The fields of TGI's `/info` that our own report lacks."""
     commit = re.search(r"/snapshots/(\w{40})$", report.folder or "")
+    batch_size = report.max_batch_size or settings.max_rolling_batch_size
     max_input_tokens = None
     if report.max_model_len:
         longest = report.max_model_len - 1
@@ -76,7 +77,7 @@ def tgi_info(report: Report, settings: Settings) -> dict[str, Any]:
     return {
         "model_sha": commit[1] if commit else None,
         "model_pipeline_tag": report.task,
-        "max_concurrent_requests": settings.job_queue_size + settings.max_rolling_batch_size,
+        "max_concurrent_requests": settings.job_queue_size + batch_size,
         "max_best_of": MAX_SEQUENCES,
         "max_stop_sequences": MAX_STOP_STRINGS,
         "max_input_tokens": max_input_tokens,

@@ -64,6 +64,12 @@ class Supervisor:
         return next(reversed(self._reports.values()), None)
 
     @property
+    def batch_size(self) -> int:
+        """How many sequences a replica runs at once, which on a GPU only its worker can tell."""
+        found = self.report.max_batch_size if self.report else None
+        return found or self._settings.max_rolling_batch_size
+
+    @property
     def cache_bytes(self) -> int:
         """The host's memory that the replicas' KV caches will take once they are full."""
         return sum(replica.cache_bytes for replica in self.replicas)
@@ -101,11 +107,10 @@ class Supervisor:
 
     def check_room(self) -> None:
         """Raises UnavailableError unless the queue has room. Only `running` takes a place."""
-        settings = self._settings
-        queue_size = settings.job_queue_size
+        queue_size = self._settings.job_queue_size
         if self.state == "loading":
             raise UnavailableError("The model is still loading. Wait until /ping answers 200.")
-        if self.num_calls >= queue_size + settings.max_rolling_batch_size * len(self.replicas):
+        if self.num_calls >= queue_size + self.batch_size * len(self.replicas):
             message = f"The queue is full (job_queue_size={queue_size}). Try later."
             raise UnavailableError(message, "overloaded")
 

@@ -1,106 +1,127 @@
-"""Replays decode steps, in which every sequence has one new token, as CUDA graphs.
+"""Replays the model's blocks as CUDA graphs, with each step padded to one of a few sizes.
 
-Such a step is hundreds of kernels of a few microseconds, which Python cannot launch fast enough.
+A step is hundreds of kernels of a few microseconds, which Python cannot launch fast enough.
 """
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollserve.backends.native.layers.base import ForwardContext
 from rollserve.backends.native.lora import LoraBatch
 from rollserve.backends.native.model import Model
-from rollserve.engine.runner import StepPlan
+from rollserve.backends.native.step_inputs import StepInputs
 from rollserve.kernels.base import BLOCK_SIZE, Batch
+from rollserve.kernels.stream import Stream
 
-_MAX_ROWS = 512
+# In tokens. A larger step keeps the device busy for as long as Python takes to launch it.
+_SIZES = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 512, 64), *range(512, 1025, 128))
+_SMALLEST_WITH_PROMPTS = 16
+MAX_PROMPTS = 16  # in a step. Each that a graph allows for costs it some idle programs
 
 # Replaces the PENDING among a step's token ids, once those are on the device.
 FillPending = Callable[[Tensor], None]
 
-# The inputs are [cache groups, sequences, columns]. These columns come first, then the block table.
-_TOKEN, _POSITION, _ROPE_ROW, _SLOT, _TABLE = range(5)
-_PADDING = (0, 0, 0, -1)  # a row that only fills the batch caches nothing
+_TOKENS, _POSITIONS, _ROPE_ROWS, _SLOTS, _CU_SEQLENS = _FIELDS = range(5)
 
 
-class _Graph(NamedTuple):
-    replay: Callable[[], object]
-    step: Callable[[], None]  # which holds the tensors that it reads
+class StepLimits(NamedTuple):
+    num_sequences: int
+    num_tokens: int
+    max_model_len: int
 
 
-class DecodeGraphs:
-    """A graph for each of a few batch sizes. All read the same inputs and write the same logits."""
+class Shape(NamedTuple):
+    """The steps that one graph runs."""
 
-    def __init__(self, model: Model, max_batch_size: int, max_model_len: int) -> None:
-        self._model, device = model, model.ops.device
-        most = min(max_batch_size, _MAX_ROWS)
-        self._sizes = sorted({min(size, most) for size in (1, 2, 4, 8, *range(16, most + 16, 16))})
-        shape = (len(model.caches), most, _TABLE + math.ceil(max_model_len / BLOCK_SIZE))
-        self._staged = torch.zeros(shape, dtype=torch.int32)
-        self._staged[:, :, :_TABLE] = torch.tensor(_PADDING)
-        self._inputs = self._staged.to(device, copy=True)
-        self._logits = torch.empty(most, model.spec.vocab_size, dtype=torch.float32, device=device)
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        # The largest first, so that the others fit in the memory that it leaves in the pool.
-        self._graphs = {size: self._capture(size) for size in reversed(self._sizes)}
+    num_tokens: int  # at most
+    has_prompts: bool  # chunks of more than one token
 
-    def suits(self, plan: StepPlan) -> bool:
-        is_decode = all(len(c.token_ids) == 1 and c.samples and not c.adapter for c in plan)
-        return is_decode and len(plan) <= self._sizes[-1]
 
-    def run(self, plan: StepPlan, fill_pending: FillPending | None) -> Tensor:
-        """Replays a graph, and returns logits that are valid until the next replay."""
-        count = len(plan)
-        size = self._sizes[bisect_left(self._sizes, count)]
-        staged = self._staged.numpy()
-        positions = np.array([chunk.start for chunk in plan])
-        rope_offsets = [self._model.rope_offset(chunk.long_rope) for chunk in plan]
-        staged[:, :count, _TOKEN] = [chunk.token_ids[0] for chunk in plan]
-        staged[:, :count, _POSITION] = positions
-        staged[:, :count, _ROPE_ROW] = positions + rope_offsets
-        for row, chunk in enumerate(plan):
-            for group, table in enumerate(chunk.block_tables):
-                staged[group, row, _TABLE : _TABLE + len(table)] = table
-        blocks = staged[:, np.arange(count), _TABLE + positions // BLOCK_SIZE]
-        staged[:, :count, _SLOT] = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
-        staged[:, count:size, :_TABLE] = _PADDING
+class StepGraphs:
+    """A graph for each shape. All read the same inputs, and write the same hidden states."""
 
-        # By way of a pinned copy, as the device may not have read it when the next step is staged.
-        width = _TABLE + int(positions.max()) // BLOCK_SIZE + 1
-        source = self._staged[:, :size, :width].contiguous()
-        source = source.pin_memory() if self._inputs.is_cuda else source
-        self._inputs[:, :size, :width] = source.to(self._inputs.device, non_blocking=True)
+    def __init__(self, model: Model, limits: StepLimits) -> None:
+        self._stream = Stream.of(model.ops.device)
+        self._sizes = {
+            False: _sizes_up_to(min(limits.num_sequences, limits.num_tokens)),
+            True: [n for n in _sizes_up_to(limits.num_tokens) if n >= _SMALLEST_WITH_PROMPTS],
+        }
+        shapes = [Shape(size, kind) for kind, sizes in self._sizes.items() for size in sizes]
+        self.shapes = sorted(shapes, reverse=True)
+        most, groups = self.shapes[0].num_tokens, len(model.caches)
+        self._inputs = self._stream.upload(_padding(groups, most), torch.int32)
+        longest_table = math.ceil(limits.max_model_len / BLOCK_SIZE)
+        self._tables = self._inputs.new_zeros(
+            groups, min(most, limits.num_sequences), longest_table
+        )
+        self._hidden = model.ops.zeros(most, model.spec.hidden_size)
+        # These do not refer to `self`, so the graphs go as soon as it is dropped.
+        tensors = self._inputs, self._tables, self._hidden
+        steps = [partial(_run_blocks, model, shape, *tensors) for shape in self.shapes]
+        self._replays = dict(zip(self.shapes, self._stream.capture(steps), strict=True))
+
+    def shape_for(self, inputs: StepInputs) -> Shape | None:
+        """Returns the smallest shape that holds a step, if any does."""
+        lengths = next(iter(inputs.batches.values())).lengths
+        num_prompts = len(lengths) - lengths.count(1)
+        sizes = self._sizes[num_prompts > 0]
+        index = bisect_left(sizes, len(inputs.token_ids))
+        if index == len(sizes) or num_prompts > MAX_PROMPTS or len(lengths) > self._tables.shape[1]:
+            return None
+        return Shape(sizes[index], num_prompts > 0)
+
+    def run(self, shape: Shape, inputs: StepInputs, fill_pending: FillPending | None) -> Tensor:
+        """Returns every token's hidden state, which is valid until the next step is launched."""
+        count, staged = len(inputs.token_ids), _padding(len(inputs.batches), shape.num_tokens)
+        staged[:, _TOKENS, :count] = inputs.token_ids
+        staged[:, _CU_SEQLENS] = count  # so the sequences that only pad have no tokens
+        for group, batch in enumerate(inputs.batches.values()):
+            *vectors, tables = batch.tensors
+            for field, vector in zip(_FIELDS[_POSITIONS:], vectors, strict=True):
+                staged[group, field, : len(vector)] = vector.numpy()
+            width = min(tables.shape[1], self._tables.shape[2])
+            uploaded = self._stream.upload(tables, torch.int32)
+            self._tables[group, : len(tables), :width] = uploaded[:, :width]
+        self._inputs[:, :, : staged.shape[2]] = self._stream.upload(staged, torch.int32)
         if fill_pending:
-            fill_pending(self._inputs[0, :, _TOKEN])
-        self._graphs[size].replay()
-        return self._logits[:count]
+            fill_pending(self._inputs[0, _TOKENS])
+        self._replays[shape]()
+        hidden: Tensor = self._hidden[:count]
+        return hidden
 
-    def _capture(self, size: int) -> _Graph:
-        model, inputs = self._model, self._inputs[:, :size]
-        columns = inputs.new_zeros(len(inputs), _TABLE, size)  # so that each is contiguous
-        offsets = torch.arange(size + 1, dtype=torch.int32, device=inputs.device)
-        starts, lengths = [0] * size, [1] * size
-        batches = {}
-        for group, kind in enumerate(model.caches):
-            _, positions, rope_rows, slots = columns[group]
-            tables = inputs[group, :, _TABLE:]
-            batches[kind] = Batch(starts, lengths, positions, rope_rows, slots, offsets, tables)
 
-        @torch.no_grad()
-        def step() -> None:
-            columns.copy_(inputs[:, :, :_TABLE].transpose(1, 2))
-            no_lora = LoraBatch((), model.ops)
-            self._logits[:size] = model(columns[0, _TOKEN], batches, no_lora, offsets[:-1])
+def _sizes_up_to(most: int) -> list[int]:
+    return sorted({min(size, most) for size in _SIZES})
 
-        if self._pool is None:  # under Triton's interpreter, where all but the capture is tested
-            return _Graph(step, step)
-        step()  # which compiles the kernels
-        # The outer block puts our stream back, which a capture that fails does not.
-        graph, ours = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        with torch.cuda.stream(ours), torch.cuda.graph(graph, self._pool):
-            step()
-        return _Graph(graph.replay, step)
+
+def _padding(num_groups: int, num_tokens: int) -> np.ndarray:
+    """Returns the inputs of a step that has no sequences, and caches nothing."""
+    inputs = np.zeros((num_groups, len(_FIELDS), num_tokens + 1), np.int32)
+    inputs[:, _SLOTS] = -1
+    return inputs
+
+
+@torch.no_grad()
+def _run_blocks(model: Model, shape: Shape, inputs: Tensor, tables: Tensor, hidden: Tensor) -> None:
+    size = shape.num_tokens
+    num_sequences = min(size, tables.shape[1])
+    lengths = [1] + [2] * (shape.has_prompts * min(MAX_PROMPTS, num_sequences, size // 2))
+    batches = {}
+    for group, kind in enumerate(model.caches):
+        _, positions, rope_rows, slots, _ = inputs[group, :, :size]
+        cu_seqlens, own = (
+            inputs[group, _CU_SEQLENS, : num_sequences + 1],
+            tables[group, :num_sequences],
+        )
+        batches[kind] = Batch((), lengths, positions, rope_rows, slots, cu_seqlens, own)
+    x = model.embed(inputs[0, _TOKENS, :size], inputs[0, _POSITIONS, :size])
+    hidden[:size] = model.run_blocks(
+        x, ForwardContext(model.ops, batches, LoraBatch((), model.ops))
+    )

@@ -16,7 +16,8 @@ from rollserve.backends.native.shard import WHOLE, Shard
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.backends.peft import Update
 from rollserve.errors import StartupError, some
-from rollserve.kernels.base import Affine, Linear, Ops, Rows, upload
+from rollserve.kernels.base import Affine, Linear, Ops, Rows
+from rollserve.kernels.stream import Stream
 from rollserve.weights.matrix import take_rows
 
 
@@ -70,7 +71,8 @@ class LoraBatch:
             if lora:
                 rows[lora].append(row)
         self._rows = {
-            lora: upload(indices, torch.int32, ops.device) for lora, indices in rows.items()
+            lora: Stream.of(ops.device).upload(indices, torch.int32)
+            for lora, indices in rows.items()
         }
 
     def of_output_rows(self) -> "LoraBatch":

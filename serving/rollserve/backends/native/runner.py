@@ -1,7 +1,8 @@
 """Runs the engine's step plans on the model."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -9,15 +10,16 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from rollserve.backends.native.graphs import DecodeGraphs, FillPending
+from rollserve.backends.native.graphs import FillPending, StepGraphs, StepLimits
 from rollserve.backends.native.lora import Lora, LoraBatch
 from rollserve.backends.native.model import Model
 from rollserve.backends.native.replay import RecordedSteps
 from rollserve.backends.native.step_inputs import StepInputs
 from rollserve.backends.peft import read_adapter
 from rollserve.engine.runner import CacheGroup, Logits, PagedCache, StepPlan
-from rollserve.kernels.base import BLOCK_SIZE, upload
+from rollserve.kernels.base import BLOCK_SIZE
 from rollserve.kernels.cpu.ops import CpuOps
+from rollserve.kernels.stream import Stream
 
 logger = logging.getLogger(__name__)
 
@@ -27,13 +29,14 @@ class NativeRunner:
     shares_blocks = True
     bytes_per_sequence = 0
 
-    def __init__(self, model: Model, graphed: tuple[int, int] | None = None) -> None:
-        """`graphed` is the largest batch and the longest context for which to capture graphs."""
-        self._graphed = graphed
-        self.graphs: DecodeGraphs | None = None
+    def __init__(self, model: Model, graphed: StepLimits | None = None) -> None:
+        """With `graphed`, it captures graphs for the steps within those limits."""
+        self.graphed = graphed
+        self.graphs: StepGraphs | None = None
         self._recorded: RecordedSteps | None = None
         self._model = model
         self.ops = model.ops
+        self._stream = Stream.of(model.ops.device)
         self.cache_groups: list[CacheGroup] = []
         self.long_rope_after = model.long_rope_after
         self.adapters: WeakValueDictionary[bytes, Lora] = WeakValueDictionary()
@@ -62,25 +65,39 @@ class NativeRunner:
                 op.allocate(num_blocks)
         self.cache_groups = list(cache_groups)
         try:
-            self.graphs = DecodeGraphs(self._model, *self._graphed) if self._graphed else None
+            self.graphs = StepGraphs(self._model, self.graphed) if self.graphed else None
         except RuntimeError as error:  # the proof has yet to say whether the kernels are sound
             logger.warning("Steps run without CUDA graphs, as capturing one failed: %s", error)
 
+    @contextmanager
+    def without_graphs(self) -> Iterator[None]:
+        """Within the block, no graph is replayed or captured."""
+        saved, self.graphs, self.graphed = (self.graphs, self.graphed), None, None
+        try:
+            yield
+        finally:
+            self.graphs, self.graphed = saved
+
     def run(self, plan: StepPlan) -> Logits:
-        return self.launch(plan).to("cpu", torch.float32, copy=bool(self.graphs)).numpy()
+        return self._stream.download(self.launch(plan))()[0]
 
     @torch.no_grad()
     def launch(self, plan: StepPlan, fill_pending: FillPending | None = None) -> Tensor:
         """Starts a step, and returns its logits on their device, which may still be computing."""
-        if self.graphs and self.graphs.suits(plan):
-            return self.graphs.run(plan, fill_pending)
-        model, device = self._model, self._model.ops.device
-        inputs = StepInputs.of(plan, model)
-        tokens = upload(inputs.token_ids, torch.int32, device)
+        model, upload = self._model, self._stream.upload
+        inputs, adapters = StepInputs.of(plan, model), self._adapter_of_each_token(plan)
+        if self.graphs and not adapters and (shape := self.graphs.shape_for(inputs)):
+            hidden = self.graphs.run(shape, inputs, fill_pending)
+            if len(inputs.output_rows) < len(hidden):
+                hidden = model.ops.select(hidden, upload(inputs.output_rows, torch.int32))
+            return model.logits(hidden)
+        tokens, rows = (
+            upload(inputs.token_ids, torch.int32),
+            upload(inputs.output_rows, torch.int32),
+        )
         if fill_pending:
             fill_pending(tokens)
-        batches, rows = inputs.batches, upload(inputs.output_rows, torch.int32, device)
-        adapters = self._adapter_of_each_token(plan)
+        batches = {kind: batch.to(model.ops.device) for kind, batch in inputs.batches.items()}
         try:
             # LoRA's ops differ from step to step, and an all-reduce is not among the kernels.
             if isinstance(model.ops, CpuOps) and not adapters and model.shard.tp_size == 1:

@@ -1,4 +1,4 @@
-"""Packs a step's plan into the arrays that the model reads."""
+"""Packs a step's plan into the arrays that the model reads, on the host."""
 
 from itertools import chain
 from typing import NamedTuple
@@ -28,9 +28,7 @@ class StepInputs(NamedTuple):
         batches = {}
         for group, kind in enumerate(model.caches):
             tables = [chunk.block_tables[group] for chunk in plan]
-            batches[kind] = Batch.from_columns(
-                starts, lengths, tables, model.ops.device, rope_offsets
-            )
+            batches[kind] = Batch.from_columns(starts, lengths, tables, rope_offsets)
 
         # A chunk's logits are those of its last tokens.
         num_logits = np.array([chunk.num_logits for chunk in plan])

@@ -1,38 +1,101 @@
-"""The product with int8 weights, which are widened in registers and so read at half the cost."""
+"""A linear layer in one kernel, for int8 weights, and for a decode step's few rows."""
 
 import triton
 import triton.language as tl
 
+from rollserve.kernels.triton.common import activation, wait_for_inputs
+
+
+@triton.jit
+def _weights(weight, scales, columns, start, depth, GROUP: tl.constexpr, DEPTHS: tl.constexpr):
+    """Returns a tile as [columns, DEPTHS]. int8 is widened in registers, to the scales' type."""
+    k = start + tl.arange(0, DEPTHS)[None, :]
+    if scales is None:
+        tile = tl.load(weight + columns[:, None] * depth + k, k < depth, other=0)
+    else:
+        num_groups = tl.cdiv(depth, GROUP)
+        padded = num_groups * GROUP
+        levels = tl.load(weight + columns[:, None] * padded + k, k < padded, other=0)
+        groups = start // GROUP + tl.arange(0, DEPTHS // GROUP)[None, :]
+        scale = tl.load(
+            scales + columns[:, None] * num_groups + groups, groups < num_groups, other=0
+        )
+        grouped = tl.reshape(levels, (columns.shape[0], DEPTHS // GROUP, GROUP))
+        tile = tl.reshape(grouped.to(scale.dtype) * scale[:, :, None], levels.shape)
+    return tile
+
+
+@triton.jit
+def _prefetch(weight, columns, depth, BYTES: tl.constexpr):
+    """Starts to bring the beginnings of these rows of weights into the L2 cache."""
+    line: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
+    k = tl.minimum(tl.arange(0, BYTES // 128) * line, depth - 1)
+    lines = weight + columns[:, None] * depth + k[None, :]
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, is_pure=False, pack=1
+    )
+
+
+@triton.jit
+def _plus_bias(sums, bias, lora_delta, rows, columns, width):
+    if bias is not None:
+        sums += tl.load(bias + columns)[:, None].to(tl.float32)
+    if lora_delta is not None:
+        sums += tl.load(lora_delta + rows[None, :] * width + columns[:, None]).to(tl.float32)
+    return sums
+
 
 @triton.jit(do_not_specialize=["num_rows"])
-def linear_int8(
+def linear(
     x,  # [num_rows, depth]
-    levels,  # [width, GROUPS * GROUP], int8
-    scales,  # [width, GROUPS]
+    weight,  # [width, depth]. If GATED, the gate's rows come before those
+    scales,  # of int8 weights: one for each GROUP of a row, which is padded to whole groups
     bias,
+    lora_delta,  # [num_rows, the rows of `weight`]
+    residual,
     out,  # [num_rows, width]
     num_rows,
     width,
     depth,
-    GROUPS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTHS: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, GROUPS * GROUP, DEPTHS):
-        k = start + tl.arange(0, DEPTHS)
-        a = tl.load(
-            x + rows * depth + k[None, :], (rows < num_rows) & (k[None, :] < depth), other=0
-        )
-        inside = (columns < width) & (k[:, None] < GROUPS * GROUP)
-        level = tl.load(levels + columns * (GROUPS * GROUP) + k[:, None], inside, other=0)
-        scale = tl.load(scales + columns * GROUPS + k[:, None] // GROUP, inside, other=0)
-        weights = (level.to(tl.float32) * scale.to(tl.float32)).to(a.dtype)
-        sums = tl.dot(a, weights, sums, input_precision="ieee")
-    if bias is not None:
-        sums += tl.load(bias + columns, columns < width).to(tl.float32)
-    tl.store(out + rows * width + columns, sums, (rows < num_rows) & (columns < width))
+    """Computes `Linear` on a grid of [tiles of rows, tiles of columns].
+
+    It multiplies the transposes, W x^T, as a tensor core's narrow side suits the few rows.
+    """
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
+    at = rows[None, :] * width + columns[:, None]
+    wanted = (rows < num_rows)[None, :] & (columns < width)[:, None]
+    is_real = rows < num_rows
+    rows, columns = tl.minimum(rows, num_rows - 1), tl.minimum(columns, width - 1)
+    if PDL and PREFETCH:  # the weights do not depend on the kernel before
+        _prefetch(weight, columns, depth, PREFETCH)
+        if GATED:
+            _prefetch(weight, width + columns, depth, PREFETCH)
+    wait_for_inputs(PDL)
+
+    sums, gated = tl.zeros((COLUMNS, ROWS), tl.float32), tl.zeros((COLUMNS, ROWS), tl.float32)
+    for start in range(0, depth, DEPTHS):
+        k = start + tl.arange(0, DEPTHS)[:, None]
+        inputs = tl.load(x + rows[None, :] * depth + k, is_real[None, :] & (k < depth), other=0)
+        tile = _weights(weight, scales, columns, start, depth, GROUP, DEPTHS)
+        sums = tl.dot(tile, inputs, sums, input_precision="ieee")
+        if GATED:
+            tile = _weights(weight, scales, width + columns, start, depth, GROUP, DEPTHS)
+            gated = tl.dot(tile, inputs, gated, input_precision="ieee")
+
+    num_sums = 2 * width if GATED else width
+    y = activation(_plus_bias(sums, bias, lora_delta, rows, columns, num_sums), ACTIVATION)
+    if GATED:
+        y *= _plus_bias(gated, bias, lora_delta, rows, width + columns, num_sums)
+    if residual is not None:
+        y += tl.load(residual + at, wanted).to(tl.float32)
+    tl.store(out + at, y, wanted)

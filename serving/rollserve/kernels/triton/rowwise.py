@@ -3,10 +3,7 @@
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def tanh(x):
-    return 2 * tl.sigmoid(2 * x) - 1
+from rollserve.kernels.triton.common import activation, wait_for_inputs
 
 
 @triton.jit
@@ -15,17 +12,28 @@ def _normalised(x, inside, weight, bias, columns, width, eps, CENTRE: tl.constex
     if CENTRE:
         x = tl.where(inside, x - tl.sum(x, -1, keep_dims=True) / width, 0)
     x *= tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / width + eps)
-    x *= tl.load(weight + columns, inside, other=0)
+    x *= tl.load(weight + columns, columns < width, other=0)
     if bias is not None:
-        x += tl.load(bias + columns, inside, other=0)
+        x += tl.load(bias + columns, columns < width, other=0)
     return x
 
 
 @triton.jit
 def norm(
-    x, weight, bias, residual, out, width, stride, eps, CENTRE: tl.constexpr, PAD: tl.constexpr
+    x,
+    weight,
+    bias,
+    residual,
+    out,
+    width,
+    stride,
+    eps,
+    CENTRE: tl.constexpr,
+    PAD: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Normalises rows, a program for each. Rows lie `stride` apart, and `out` may be `x`."""
+    wait_for_inputs(PDL)
     columns = tl.arange(0, PAD)
     inside, at = columns < width, tl.program_id(0).to(tl.int64) * stride + columns
     y = tl.load(x + at, inside, other=0).to(tl.float32)
@@ -36,19 +44,14 @@ def norm(
 
 
 @triton.jit
-def activate(sums, out, width, KIND: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr):
+def activate(
+    sums, out, width, KIND: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr
+):
     """Applies the activation to `sums`, [rows, width]. If gated, the gate's columns come first."""
+    wait_for_inputs(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside, at = columns < width, row * width * (2 if GATED else 1) + columns
-    x = tl.load(sums + at, inside).to(tl.float32)
-    if KIND == "silu":
-        x *= tl.sigmoid(x)
-    elif KIND == "gelu":
-        x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
-    elif KIND == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        x *= tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
-    elif KIND == "relu":
-        x = tl.where(x < 0, 0, x)
+    x = activation(tl.load(sums + at, inside).to(tl.float32), KIND)
     if GATED:
         x *= tl.load(sums + at + width, inside).to(tl.float32)
     tl.store(out + row * width + columns, x, inside)
@@ -76,7 +79,7 @@ def _rotated(
     CLIPS: tl.constexpr,
     CENTRE: tl.constexpr,
 ):
-    """Returns a head clipped, normalised and rotated. Each dimension's partner is read again."""
+    """Returns heads clipped, normalised and rotated. Each dimension's partner is read again."""
     if INTERLEAVED:
         pair, is_first, partners = dims // 2, dims % 2 == 0, dims ^ 1
     else:
@@ -126,16 +129,20 @@ def rotate_and_cache(
     INTERLEAVED: tl.constexpr,
     CLIPS: tl.constexpr,
     CENTRE: tl.constexpr,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    """Rotates and caches, with a program for each token's query head and each of its KV heads."""
-    token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PAD)
-    inside, source = dims < DIM, qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
-    angles = cos_sin
+    """Rotates and caches, on a grid of [tokens, tiles of the query heads and then of KV heads]."""
+    wait_for_inputs(PDL)
+    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PAD)[None, :]
+    heads = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    source, angles = qkv + token * (HEADS + 2 * KV_HEADS) * DIM, cos_sin
     if PAIRS > 0:
         angles += tl.load(rope_rows + token).to(tl.int64) * 2 * PAIRS
-    if head < HEADS:
+    if tl.program_id(1) * TILE < HEADS:
+        inside = (heads < HEADS) & (dims < DIM)
         query = _rotated(
-            source,
+            source + heads * DIM,
             inside,
             dims,
             angles,
@@ -149,10 +156,12 @@ def rotate_and_cache(
             CLIPS,
             CENTRE,
         )
-        tl.store(queries + (token * HEADS + head) * DIM + dims, query, inside)
+        tl.store(queries + (token * HEADS + heads) * DIM + dims, query, inside)
     else:
+        kv_heads = heads - tl.cdiv(HEADS, TILE) * TILE
+        inside, own = (kv_heads < KV_HEADS) & (dims < DIM), source + (HEADS + kv_heads) * DIM
         key = _rotated(
-            source,
+            own,
             inside,
             dims,
             angles,
@@ -166,10 +175,9 @@ def rotate_and_cache(
             CLIPS,
             CENTRE,
         )
-        value = _head(source + KV_HEADS * DIM, inside, dims, clip, CLIPS)
+        value = _head(own + KV_HEADS * DIM, inside, dims, clip, CLIPS)
         slot = tl.load(slots + token).to(tl.int64)
-        page = (slot // BLOCK * KV_HEADS + head - HEADS) * 2 * BLOCK
-        target = cache + (page + slot % BLOCK) * DIM + dims
-        if slot >= 0:
-            tl.store(target, key, inside)
-            tl.store(target + BLOCK * DIM, value, inside)
+        pages = (slot // BLOCK * KV_HEADS + kv_heads) * 2 * BLOCK
+        target = cache + (pages + slot % BLOCK) * DIM + dims
+        tl.store(target, key, inside & (slot >= 0))
+        tl.store(target + BLOCK * DIM, value, inside & (slot >= 0))

@@ -23,6 +23,7 @@ class Proved:
     bits: int | None = None  # of its weights, if they were quantised
     tp_size: int = 1
     cpu_ops: CpuOps | None = None  # if it is the native backend on the CPU kernels
+    token_budget: int | None = None  # of a step, if the backend has its own default
     sample_rows: SampleRows = sample_rows_in_numpy  # for the tokens that the host samples
 
 

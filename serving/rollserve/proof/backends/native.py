@@ -1,13 +1,14 @@
 """Loads and proves the native backend. It reads all the weights only once the cheap steps pass."""
 
 from contextlib import closing
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from rollserve.backends.native.device_sampling import DeviceSamplingRunner
 from rollserve.backends.native.families import spec_of
+from rollserve.backends.native.graphs import StepLimits
 from rollserve.backends.native.runner import NativeRunner
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.backends.native.weights import Weights
@@ -15,7 +16,7 @@ from rollserve.config.speculation import Speculation
 from rollserve.distributed.leader import LeaderRunner, TpGroup
 from rollserve.distributed.runner_config import RunnerConfig
 from rollserve.engine.loop import RollingEngine
-from rollserve.engine.runner import CacheGroup
+from rollserve.engine.runner import AsyncRunner, CacheGroup
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
 from rollserve.engine.types import ModelInfo
 from rollserve.errors import StartupError
@@ -23,19 +24,24 @@ from rollserve.kernels.base import Ops
 from rollserve.kernels.cpu.ops import CpuOps
 from rollserve.kernels.quantize import Bits
 from rollserve.kernels.torch_ops import TorchOps
+from rollserve.loading import memory
 from rollserve.loading.context import LoadContext
+from rollserve.loading.gpu_defaults import fewest_gpus, with_step_sizes
 from rollserve.loading.hardware import TRITON
 from rollserve.loading.sliced import VOCAB_SIZE
 from rollserve.proof.backends.base import Proved
 from rollserve.proof.batching import prove_batching
 from rollserve.proof.engine import prove_engine
-from rollserve.proof.error import relative_error, tolerance
+from rollserve.proof.error import divergence, relative_error, tolerance
+from rollserve.proof.gpu import prove_graphs, run_largest_step
 from rollserve.proof.kernels import kernel_errors
 from rollserve.proof.precision import choose_mixed_kernels, prove_divergence
 from rollserve.proof.probes import make_probes, run_probes
 from rollserve.proof.record import Note, Proof, ProofError
 from rollserve.proof.reference import Reference, compute_reference
 from rollserve.proof.sampling import prove_sampling
+
+_MAX_DIVERGENCE_IN_16_BITS = 0.05  # nats a token
 
 
 class NativeBackend:
@@ -49,6 +55,9 @@ class NativeBackend:
 
     def prove(self, proof: Proof) -> Proved:
         context = self._context
+        if proof.attempt.kernels == TRITON and context.hardware.device.type == "cuda":
+            settings = with_step_sizes(context.settings, context.hardware.device)
+            context = replace(context, settings=settings)
         with proof.step("load"):
             bits = self._weight_bits(proof.attempt.kernels)
             weights = Weights(
@@ -74,9 +83,13 @@ class NativeBackend:
         with proof.step("reference"):
             self._prove_slice(proof, ops)
         with proof.step("load"):
-            runner = self._build(
-                ops, max_model_len, context.settings.max_rolling_batch_size, bits=bits
+            limits = StepLimits(
+                context.settings.max_rolling_batch_size,
+                context.settings.max_rolling_batch_prefill_tokens,
+                max_model_len,
             )
+            graphs = ops.name == TRITON and not (self._group or context.settings.enforce_eager)
+            runner = self._build(ops, graphed=limits if graphs else None, bits=bits)
         if mixed_kernels:
             with proof.step("precision"):
                 tokens = context.probe_tokens[: max_model_len - 1]
@@ -84,14 +97,13 @@ class NativeBackend:
         else:
             is_mixed = False
         try:
-            max_model_len = self._allocate_and_prove(proof, runner, ops, max_model_len)
+            max_model_len = self._allocate_and_prove(proof, context, runner, limits)
         except ProofError:
             if not is_mixed:
                 raise
             runner.set_mixed_precision(False)
-            max_model_len = self._allocate_and_prove(proof, runner, ops, max_model_len)
-        own = runner.own if isinstance(runner, LeaderRunner) else runner
-        assert isinstance(own, NativeRunner)
+            max_model_len = self._allocate_and_prove(proof, context, runner, limits)
+        own = _on_this_rank(runner)
         return Proved(
             runner,
             self._spec.vocab_size,
@@ -99,6 +111,7 @@ class NativeBackend:
             bits=bits,
             tp_size=tp_size,
             cpu_ops=own.ops if isinstance(own.ops, CpuOps) else None,
+            token_budget=limits.num_tokens,
             sample_rows=sample_rows,
         )
 
@@ -108,20 +121,27 @@ class NativeBackend:
             self._group = None
 
     def _allocate_and_prove(
-        self, proof: Proof, runner: NativeRunner | LeaderRunner, ops: Ops, max_model_len: int
+        self,
+        proof: Proof,
+        context: LoadContext,
+        runner: NativeRunner | LeaderRunner,
+        limits: StepLimits,
     ) -> int:
         """Gives the runner its cache, and proves its batching. Returns the longest sequence."""
-        context = self._context
+        own = _on_this_rank(runner)
         with proof.step("load"):
-            max_model_len = context.allocate(runner, max_model_len)
+            step_bytes = self._step_bytes(runner, limits)
+            max_model_len = context.allocate(runner, limits.max_model_len, step_bytes)
         with proof.step("batching"):
             probes = make_probes(context.probe_tokens, max_model_len)
             alone = [run_probes(runner, [probe])[0] for probe in probes]
-            exact = not isinstance(ops, TorchOps) and self._tp_size == 1
-            prove_batching(proof, runner, probes, alone, 0.0 if exact else tolerance(ops.dtype))
-            if isinstance(runner, DeviceSamplingRunner):
-                if not (runner.graphs or context.settings.enforce_eager):
-                    context.report.warn("There are no CUDA graphs. Set option.enforce_eager=true.")
+            exact = not isinstance(own.ops, TorchOps) and self._tp_size == 1
+            prove_batching(proof, runner, probes, alone, 0.0 if exact else tolerance(own.ops.dtype))
+            if own.graphs:
+                prove_graphs(proof, own, context.probe_tokens)
+            elif own.graphed:
+                context.report.warn("There are no CUDA graphs. Set option.enforce_eager=true.")
+            if isinstance(runner, AsyncRunner):
                 model_info = ModelInfo(
                     "", context.tokenizer, self._spec.vocab_size, max_model_len, frozenset(), False
                 )
@@ -129,8 +149,19 @@ class NativeBackend:
                     SchedulerConfig(runner.cache_groups, runner.block_size, 4, 64)
                 )
                 with closing(RollingEngine(runner, scheduler, model_info)) as engine:
-                    prove_engine(proof, engine, probes, ops.dtype)
+                    prove_engine(proof, engine, probes, own.ops.dtype)
         return max_model_len
+
+    def _step_bytes(self, runner: NativeRunner | LeaderRunner, limits: StepLimits) -> int:
+        """Runs a GPU's largest step, and returns the memory that the cache must leave it."""
+        device = self._hardware.device
+        if not (isinstance(runner, AsyncRunner) and device.type == "cuda"):
+            return 0
+        groups = [CacheGroup(1, kind) for kind in runner.bytes_per_block]
+        with _on_this_rank(runner).without_graphs():
+            runner.allocate(groups)
+            step = partial(run_largest_step, runner, len(groups), limits, self._spec.vocab_size)
+            return memory.peak_memory(step, device)
 
     def _weight_bits(self, kernels: str) -> Bits | None:
         """Returns the width to which these kernels quantise the weights, if they do."""
@@ -139,18 +170,12 @@ class NativeBackend:
             return None
         return 8 if kernels == TRITON else bits  # the Triton kernels have no int4
 
-    def _build(
-        self, ops: Ops, max_model_len: int, max_batch_size: int, **options: Any
-    ) -> NativeRunner | LeaderRunner:
+    def _build(self, ops: Ops, **options: Any) -> NativeRunner | LeaderRunner:
         """Builds a runner, on every rank. The `options` are fields of RunnerConfig."""
         checkpoint = self._context.checkpoint
         fingerprint = checkpoint.fingerprint if self._group else ""
         folder = str(checkpoint.folder.absolute())
-        graphs = ops.name == TRITON and not (self._group or self._context.settings.enforce_eager)
-        max_graphed = max_batch_size if graphs else 0
-        runner_config = RunnerConfig(
-            folder, fingerprint, ops.name, max_model_len, max_graphed, **options
-        )
+        runner_config = RunnerConfig(folder, fingerprint, ops.name, self._max_model_len, **options)
         if self._group:
             return self._group.build(runner_config, checkpoint, self._hardware)
         return runner_config.build(checkpoint, self._hardware)
@@ -194,21 +219,39 @@ class NativeBackend:
         if reference is None:
             return
         config, count = reference.checkpoint.config, len(reference.checkpoint.spec.blocks)
-        runner = self._build(ops, self._max_model_len, 1, slice=(config, count))
-        runner.allocate([CacheGroup(4, kind) for kind in runner.bytes_per_block])
+        on_ranks = f" on {self._tp_size} ranks" if self._group else ""
+        detail = f"{count} layers{on_ranks} against {reference.author}"
+        require = partial(proof.require, own_code=reference.is_own_code)
+
+        def build(in_fp32: bool) -> NativeRunner | LeaderRunner:
+            runner = self._build(ops, slice=(config, count), in_fp32=in_fp32)
+            runner.allocate([CacheGroup(4, kind) for kind in runner.bytes_per_block])
+            return runner
+
+        runner = build(in_fp32=True)  # 16 bits' rounding would hide a wrong rotary base
         error = relative_error(run_probes(runner, [probe])[0], reference.logits)
         if reference.long_logits is not None:
             (logits,) = run_probes(runner, [probe], long_rope=True)
             error = max(error, relative_error(logits, reference.long_logits))
-        on_ranks = f" on {self._tp_size} ranks" if self._group else ""
-        limit = tolerance(torch.float32 if isinstance(ops, TorchOps) else ops.dtype)
-        detail = f"{count} layers{on_ranks} against {reference.author}"
-        proof.require(error, limit, detail, own_code=reference.is_own_code)
+        require(error, tolerance(torch.float32 if isinstance(ops, TorchOps) else ops.dtype), detail)
+        if ops.name == TRITON and ops.dtype != torch.float32:  # which has other tiles
+            del runner
+            (logits,) = run_probes(build(in_fp32=False), [probe])
+            detail = f"the KL divergence in 16 bits of {detail}"
+            require(divergence(logits, reference.logits), _MAX_DIVERGENCE_IN_16_BITS, detail)
 
     @cached_property
     def _tp_size(self) -> int:
-        workable = self._spec.tp_sizes
-        tp_size = self._context.tp_size(workable)
+        context, workable = self._context, self._spec.tp_sizes
+        settings, ops, wanted = context.settings, context.hardware.torch_ops, workable
+        if ops.device.type == "cuda" and not settings.takes_all_gpus:
+            bits = self._weight_bits(context.hardware.tuned or ops.name)
+            weight_bytes = Weights(context.checkpoint, self._spec, bits=bits).num_bytes(ops)
+            budget = memory.gpu_budget(settings, ops.device)
+            wanted = fewest_gpus(
+                self._spec, weight_bytes, self._max_model_len, ops.dtype.itemsize, budget
+            )
+        tp_size = context.tp_size(wanted)
         if tp_size not in workable:
             raise StartupError(
                 f"This model's heads cannot be split {tp_size} ways. For "
@@ -223,3 +266,9 @@ class NativeBackend:
     @cached_property
     def _max_model_len(self) -> int:
         return self._context.context_length(self._spec.max_positions, self._spec.position_limit)
+
+
+def _on_this_rank(runner: NativeRunner | LeaderRunner) -> NativeRunner:
+    own = runner.own if isinstance(runner, LeaderRunner) else runner
+    assert isinstance(own, NativeRunner)
+    return own

@@ -48,6 +48,10 @@ class AttentionSpec(LayerSpec):
         """Whether every rank computes all of it, as a norm that spans the heads needs them all."""
         return self.q_norm is not None and self.q_norm.width != self.head_dim
 
+    def cached_values(self, length: int, tp_size: int) -> int:
+        _, kv_heads = self._heads_of(Shard(0, tp_size))
+        return 2 * len(kv_heads) * self.head_dim * min(length, self.window or length)
+
     def weights(self, shard: Shard) -> list[WeightSpec]:
         norms = filter(None, (self.q_norm, self.k_norm))
         return [self.qkv_linear(shard), self.out_linear(shard), *norms]
@@ -156,7 +160,7 @@ def _cases(ops: Ops) -> Iterator[_Case]:
     yield _Case(8, 4, [prompts, [Span(18, 19, [3, 1]), Span(5, 21, [0, 2])]])
     if ops.name == "triton" and ops.device.type == "cpu":
         return  # which its interpreter would take minutes over
-    # A long prompt; a token after it, whose keys a GPU splits; and too many of those to split.
+    # A long prompt; a token after it, whose keys a GPU splits; and a great many such tokens.
     num_shared = 12  # blocks: more keys than any kernel takes at once
     shared, end = range(num_shared), num_shared * BLOCK_SIZE
     num_sequences = 600 if ops.device.type == "cuda" else 3

@@ -99,6 +99,10 @@ class LayerSpec(ABC):
         """The length past which its rotary frequencies change, if they ever do."""
         return None
 
+    def cached_values(self, length: int, tp_size: int) -> int:
+        """Returns how many numbers one rank caches for a sequence of this length."""
+        return 0
+
     @abstractmethod
     def weights(self, shard: Shard) -> Sequence[WeightSpec]: ...
 

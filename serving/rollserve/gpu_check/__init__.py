@@ -1,0 +1,1 @@
+"""`rollserve gpu-check`: tests and times the native backend on this GPU, on random weights."""

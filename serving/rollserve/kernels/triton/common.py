@@ -1,0 +1,35 @@
+"""Functions that several kernels use."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def wait_for_inputs(PDL: tl.constexpr):
+    """Lets the next kernel launch, and waits until the one before has finished.
+
+    Under programmatic dependent launch (PDL), kernels start while their predecessors still run.
+    So each must call this before it reads what a kernel has written, or writes anything.
+    """
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def tanh(x):
+    return 2 * tl.sigmoid(2 * x) - 1
+
+
+@triton.jit
+def activation(x, KIND: tl.constexpr):
+    if KIND == "silu":
+        x *= tl.sigmoid(x)
+    elif KIND == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
+    elif KIND == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        x *= tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
+    elif KIND == "relu":
+        x = tl.where(x < 0, 0, x)
+    return x
