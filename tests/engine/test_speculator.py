@@ -42,10 +42,11 @@ def time_to_write(prompt, reply, per_token):
         assert done + chunk.num_drafted < len(reply)
         elapsed += step_time.seconds(len(chunk.token_ids))
         for drafted in [*chunk.token_ids[1:], None]:
-            scheduler.append("a", reply[done], is_right := drafted == reply[done])
+            scheduler.append("a", reply[done])
             done += 1
-            if not is_right:
+            if drafted != reply[done - 1]:
                 break
+            scheduler.accept_draft("a")
     return elapsed / ((len(reply) - 1) * step_time.seconds(1))
 
 
