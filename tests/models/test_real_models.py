@@ -14,6 +14,7 @@ import transformers
 from rollserve.artifacts.fetch import fetch_model
 from rollserve.bench.workloads import WORKLOADS
 from rollserve.config.settings import Settings
+from tests.support.crowd import rungs
 from tests.support.server import Server, at_once, model_folder
 from tests.support.stepping import assert_matches_oracle, greedy, make_ops, native_runner
 from tests.support.tiny import TEXT, Oracle
@@ -102,3 +103,17 @@ def test_fifty_sampled_replies_all_fit_their_schema():
     assert len(set(replies)) == 50
     for reply in replies:
         jsonschema.validate(json.loads(reply), schema, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize(
+    ("name", "bits", "share"), [("bitsandbytes8", 8, 0.54), ("sym_int4", 4, 0.34)]
+)
+def test_low_bit_weights(tmp_path, name, bits, share):
+    properties = f"option.model_id={SMOLLM}\noption.quantize={name}"
+    with Server(model_folder(tmp_path, properties)) as server:
+        info, prompts = server.info, ["The capital of France is", "1, 2, 3, 4, 5,"]
+        replies = at_once(lambda p: server.generate(p, max_new_tokens=2)["generated_text"], prompts)
+    assert replies == [" Paris.", " 6"]
+    assert (rungs(info), info["quantize"]) == (["native tuned passed"], f"int{bits}")
+    assert info["memory"]["weights"] < share * 2 * info["parameters"]
+    assert f"option.quantize={name} gives rollserve's own int{bits} weights" in server.log

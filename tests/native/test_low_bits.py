@@ -7,9 +7,7 @@ from rollserve.config.settings import Settings
 from rollserve.errors import StartupError
 from rollserve.proof.error import relative_error
 from tests.support import tiny
-from tests.support.crowd import rungs
 from tests.support.proving import info_for
-from tests.support.server import Server, at_once, model_folder
 from tests.support.stepping import greedy, make_ops, native_runner, random_prompts
 
 PROMPTS = random_prompts([3, 40, 17], tiny.VOCAB_SIZE)
@@ -68,17 +66,3 @@ def test_a_checkpoint_that_is_already_quantised_is_declined_by_name(tmp_path):
     tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
     with pytest.raises(StartupError, match=r"native .* declined: .*gptq"):
         info_for(folder, quantize="int4", rolling_batch="native", fallback=False)
-
-
-@pytest.mark.parametrize(
-    ("name", "bits", "share"), [("bitsandbytes8", 8, 0.54), ("sym_int4", 4, 0.34)]
-)
-def test_a_real_model(tmp_path, name, bits, share):
-    properties = f"option.model_id=HuggingFaceTB/SmolLM2-135M-Instruct\noption.quantize={name}"
-    with Server(model_folder(tmp_path, properties)) as server:
-        info, prompts = server.info, ["The capital of France is", "1, 2, 3, 4, 5,"]
-        replies = at_once(lambda p: server.generate(p, max_new_tokens=2)["generated_text"], prompts)
-    assert replies == [" Paris.", " 6"]
-    assert (rungs(info), info["quantize"]) == (["native tuned passed"], f"int{bits}")
-    assert info["memory"]["weights"] < share * 2 * info["parameters"]
-    assert f"option.quantize={name} gives rollserve's own int{bits} weights" in server.log
