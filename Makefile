@@ -181,7 +181,7 @@ gpu-check: ## Test and time all that needs a GPU, offline, with GPU_PYTHON
 .venv-gpu/installed: pyproject.toml tests/gpu/requirements.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet uv
-	$(@D)/bin/uv pip install --quiet --no-cache --python $(@D) --requirement tests/gpu/requirements.txt
+	$(@D)/bin/uv pip install --quiet --no-cache --compile-bytecode --python $(@D) --requirement tests/gpu/requirements.txt
 	$(@D)/bin/uv pip install --quiet --python $(@D) --no-deps --config-setting wheel.cmake=false .
 	touch $@
 

@@ -74,7 +74,9 @@ def _pattern(server: Server) -> None:
 def _top_logprobs(server: Server) -> None:
     found = _complete(server, top_k=3, logprobs=3)["logprobs"]
     pairs = zip(found["token_logprobs"], found["top_logprobs"], strict=True)
-    require(all(own >= min(top.values()) for own, top in pairs), f"top_k=3 gave {found}")
+    # Where two of the three have the same text, as parts of characters do, one is not shown.
+    is_among = [own >= min(top.values()) for own, top in pairs if len(top) == 3]
+    require(is_among and all(is_among), f"top_k=3 gave {found}")
 
 
 def _adapter(server: Server, expected: list[float]) -> None:
