@@ -35,13 +35,11 @@ from rollserve.proof.engine import prove_engine
 from rollserve.proof.error import divergence, relative_error, tolerance
 from rollserve.proof.gpu import prove_graphs, run_largest_step
 from rollserve.proof.kernels import kernel_errors
-from rollserve.proof.precision import choose_mixed_kernels, prove_divergence
+from rollserve.proof.precision import MAX_DIVERGENCE, choose_mixed_kernels, prove_divergence
 from rollserve.proof.probes import make_probes, run_probes
 from rollserve.proof.record import Note, Proof, ProofError
 from rollserve.proof.reference import Reference, compute_reference
 from rollserve.proof.sampling import prove_sampling
-
-_MAX_DIVERGENCE_IN_16_BITS = 0.05  # nats a token
 
 
 class NativeBackend:
@@ -238,7 +236,7 @@ class NativeBackend:
             del runner
             (logits,) = run_probes(build(in_fp32=False), [probe])
             detail = f"the KL divergence in 16 bits of {detail}"
-            require(divergence(logits, reference.logits), _MAX_DIVERGENCE_IN_16_BITS, detail)
+            require(divergence(logits, reference.logits), MAX_DIVERGENCE, detail)
 
     @cached_property
     def _tp_size(self) -> int:
