@@ -122,7 +122,10 @@ int main(int, char** arguments) {
   set_threads(3, 0);
   const std::string part = arguments[1];
   if (part == "full") {
-    for (int format = 0; format < 5; ++format) linears(Format(format), false);
+    for (const Format format :
+         {Format::kFp32, Format::kFp16, Format::kBf16, Format::kInt8, Format::kInt4}) {
+      linears(format, false);
+    }
     attentions(false);
     samples();
   }

@@ -29,12 +29,17 @@ from rollserve.kernels.base import (
 from rollserve.kernels.cpu.arena import Arena, huge_pages
 from rollserve.kernels.cpu.host import openmp_entry
 from rollserve.kernels.cpu.numa import cpus_by_node
-from rollserve.kernels.cpu.packing import copy_into_panels, pack_floats, pack_integers
+from rollserve.kernels.cpu.packing import (
+    copy_into_panels,
+    pack_compressed,
+    pack_floats,
+    pack_integers,
+)
 from rollserve.kernels.quantize import Bits
 
 # In the order of the enums in kernels.h.
 _ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu")
-_FORMATS = (torch.float32, torch.float16, torch.bfloat16, 8, 4)
+_FORMATS = (torch.float32, torch.float16, torch.bfloat16, "compressed", 8, 4)
 
 
 class CpuOps:
@@ -142,11 +147,16 @@ class PackedLinear:
         weights = [part.weight for part in parts]
         dtype = torch.promote_types(weights[0].dtype, weights[-1].dtype)
         dtype = dtype if dtype in _FORMATS else torch.float32
-        panels, group = (
-            pack_integers(weights, bits, lanes, ops.arena)
-            if bits
-            else (pack_floats(weights, dtype, lanes, ops.arena), 0)
-        )
+        weight_format, group = _FORMATS.index(bits or dtype), 0
+        if bits:
+            panels, group = pack_integers(weights, bits, lanes, ops.arena)
+        elif (
+            dtype == torch.bfloat16
+            and (found := pack_compressed(weights, ops.kernels, ops.arena)) is not None
+        ):
+            panels, weight_format = found, _FORMATS.index("compressed")
+        else:
+            panels = pack_floats(weights, dtype, lanes, ops.arena.panels)
         biases = None
         if any(part.bias is not None for part in parts):
             biases = torch.zeros(len(panels), 2, lanes)
@@ -156,7 +166,7 @@ class PackedLinear:
         self._ops, self._stream = ops, ops.stream
         self._kernel = ops.kernels.Linear(
             weight=panels.numpy(),
-            format=_FORMATS.index(bits or dtype),
+            format=weight_format,
             width=width,
             depth=depth,
             group=group,

@@ -1,8 +1,9 @@
 """Lays weight matrices out in the panels that `csrc/kernels.h` describes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from rollserve.kernels.quantize import Bits, group_size, quantize
 # Quantising takes several fp32 copies of what it works on, which at this size stay in the cache.
 _WEIGHTS_AT_ONCE = 1 << 17
 _BF16_SLAB = 32  # as in kernels.h
+_MOST_COMPRESSED = 0.9  # of the plain size
 
 
 def count_panels(parts: Sequence[Tensor], lanes: int) -> int:
@@ -33,15 +35,37 @@ def copy_into_panels(parts: Sequence[Tensor], vectors: Tensor) -> None:
                 share[whole, vector, : len(rest)] = rest
 
 
-def pack_floats(parts: Sequence[Tensor], dtype: torch.dtype, lanes: int, arena: Arena) -> Tensor:
+def pack_floats(
+    parts: Sequence[Tensor],
+    dtype: torch.dtype,
+    lanes: int,
+    zeros: Callable[[tuple[int, ...], torch.dtype], Tensor],
+) -> Tensor:
     """Packs a matrix, or a gate and its value, as [panels, bytes]."""
     if dtype == torch.bfloat16:  # a pair of depths is moved as one word
         padding = (0, -parts[0].shape[1] % _BF16_SLAB)
         padded = [functional.pad(part, padding) if any(padding) else part for part in parts]
         parts, dtype = [_as_words(part) for part in padded], torch.int32
-    panels = arena.panels((count_panels(parts, lanes), parts[0].shape[1], 2, lanes), dtype)
+    panels = zeros((count_panels(parts, lanes), parts[0].shape[1], 2, lanes), dtype)
     copy_into_panels(parts, panels.permute(0, 2, 3, 1))
     return panels.flatten(1).view(torch.uint8)
+
+
+def pack_compressed(parts: Sequence[Tensor], kernels: ModuleType, arena: Arena) -> Tensor | None:
+    """Packs bf16 weights in about 12 bits each, without loss. Returns None if that saves little."""
+    if not (kernels.COMPRESSES_BF16 and parts[0].shape[1] % _BF16_SLAB == 0):
+        return None
+    plain = pack_floats(parts, torch.bfloat16, kernels.LANES, _zeros).numpy()
+    size = kernels.compressed_panel_bytes(plain)
+    if size > _MOST_COMPRESSED * plain.shape[1]:
+        return None
+    panels = arena.panels((len(plain), size), torch.uint8)
+    kernels.compress(plain, panels.numpy())
+    return panels
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.zeros(shape, dtype=dtype)
 
 
 def pack_integers(

@@ -80,6 +80,29 @@ std::optional<std::string> mixed_instruction([[maybe_unused]] int bits) {
   return std::nullopt;
 }
 
+// Whether a compressed panel of this size holds its 12 bits for each weight, and a header.
+bool has_room(int64_t panel_bytes, int64_t depth) {
+  return panel_bytes >= 3 * kLanes * depth + kCacheLine && panel_bytes % kCacheLine == 0;
+}
+
+#if COMPRESSES_BF16
+constexpr bool kCompresses = true;
+
+Panels bf16_panels(const Bytes& plain) {
+  const int64_t depth = dim(plain, 1) / (4 * kLanes);
+  REQUIRE(plain.size() > 0 && dim(plain, 1) % (4 * kLanes * kBf16Slab) == 0);
+  return {plain.data(), Format::kBf16, dim(plain, 0), depth, dim(plain, 1), 0};
+}
+
+void compress_into(const Bytes& plain, const Bytes& out) {
+  const Panels panels = bf16_panels(plain);
+  REQUIRE(dim(out, 0) == panels.count && has_room(dim(out, 1), panels.depth));
+  compress(panels, reinterpret_cast<char*>(out.data()), dim(out, 1));
+}
+#else
+constexpr bool kCompresses = false;
+#endif
+
 struct Linear {
   Bytes weight;
   int format;
@@ -94,7 +117,11 @@ struct Linear {
     REQUIRE(format >= 0 && kind <= Format::kInt4 && depth > 0);
     REQUIRE(kind != Format::kInt4 || group == kInt4Group);
     REQUIRE(kind != Format::kInt8 || (group > 0 && group % kRotation == 0 && group <= kMaxGroup));
-    REQUIRE(dim(weight, 1) == 2 * kLanes * bytes_per_output());
+    if (kind == Format::kCompressed) {
+      REQUIRE(kCompresses && depth % kBf16Slab == 0 && has_room(dim(weight, 1), depth));
+    } else {
+      REQUIRE(dim(weight, 1) == 2 * kLanes * bytes_per_output());
+    }
     REQUIRE(count == ceil_div(width, gated ? kLanes : 2 * kLanes));
     REQUIRE(!bias || int64_t(bias->size()) == count * 2 * kLanes);
     return {weight.data(), kind, count, depth, dim(weight, 1), group};
@@ -354,6 +381,14 @@ EXPANDED_MODULE(MODULE_NAME, m) {
   nb::set_leak_warnings(false);  // the engine's thread holds its model until the process ends
   m.attr("LANES") = kLanes;
   m.attr("HAS_BF16") = kHasBf16;
+  m.attr("COMPRESSES_BF16") = kCompresses;
+#if COMPRESSES_BF16
+  const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
+  m.def(
+      "compressed_panel_bytes",
+      [](const Bytes& plain) { return compressed_panel_bytes(bf16_panels(plain)); }, unlocked);
+  m.def("compress", compress_into, "plain"_a, "out"_a.noconvert(), unlocked);
+#endif
   m.def("mixed_instruction", mixed_instruction);
   m.def("count_jobs", count_jobs);
   m.def("instruction_sets", instruction_sets);

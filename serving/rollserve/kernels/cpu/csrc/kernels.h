@@ -7,7 +7,7 @@ namespace rollserve {
 
 // Numbered as in ops.py.
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
-enum class Format { kFp32, kFp16, kBf16, kInt8, kInt4 };
+enum class Format { kFp32, kFp16, kBf16, kCompressed, kInt8, kInt4 };
 
 constexpr bool is_integer(Format format) { return format >= Format::kInt8; }
 
@@ -27,6 +27,7 @@ constexpr int kBf16Slab = 32;   // bf16 weights are padded with zeros to a multi
 //
 // Scales are bf16, and a lane has the first vector's and then the second's. An int4 byte has the
 // first vector's level plus 8 in its low half, and the second's in its high half.
+// linear_compressed.cpp describes compressed bf16.
 struct Panels {
   const void* data;
   Format format;
@@ -51,6 +52,13 @@ struct LinearArgs {
 };
 
 void linear(const LinearArgs& args);
+
+// bf16 weights are compressed where that has been measured to pay: with AVX2 and nothing later.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#define COMPRESSES_BF16 1
+int64_t compressed_panel_bytes(const Panels& plain);
+void compress(const Panels& plain, char* out, int64_t panel_bytes);
+#endif
 
 // out[i] = the weights of output ids[i], so that a tied embedding needs no second copy.
 void embed(const Panels& weight, const int32_t* ids, int64_t count, float* out);

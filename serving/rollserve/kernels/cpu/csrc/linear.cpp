@@ -70,7 +70,9 @@ NO_INLINE void multiply(const LinearArgs& a, int64_t row, int64_t panel, Prefetc
 
 void linear(const LinearArgs& a) {
   if (is_integer(a.weight.format)) return linear_int(a);
-#if HAS_BF16_DOT
+#if COMPRESSES_BF16
+  if (a.weight.format == Format::kCompressed) return linear_compressed(a);
+#elif HAS_BF16_DOT
   if (a.mixed_precision && a.weight.format == Format::kBf16) return linear_bf16(a);
 #endif
   with_format(a.weight.format, [&](auto format) {
@@ -83,6 +85,11 @@ void linear(const LinearArgs& a) {
 void embed(const Panels& weight, const int32_t* ids, int64_t count, float* out) {
   parallel_rows(count, weight.depth, [&](int64_t row) {
     if (is_integer(weight.format)) return embed_int(weight, ids[row], out + row * weight.depth);
+#if COMPRESSES_BF16
+    if (weight.format == Format::kCompressed) {
+      return embed_compressed(weight, ids[row], out + row * weight.depth);
+    }
+#endif
     with_format(weight.format, [&](auto format) {
       const char* panel = panel_start(weight, ids[row] / kPanelWidth);
       const int column = ids[row] % kPanelWidth;

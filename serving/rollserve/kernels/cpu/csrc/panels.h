@@ -53,6 +53,7 @@ inline void epilogue(const LinearArgs& a, int64_t row, int64_t panel, Vec first,
 // for each that it reads.
 struct Prefetch {
   int64_t ahead, among;
+  bool is_first = true;  // of the `among` tiles that one thread runs in turn on the same panel
 };
 
 // A tile of few rows has registers to spare for several panels. It needs them, too: a core reads
@@ -91,7 +92,7 @@ void multiply_all(const LinearArgs& a, const Multiply& multiply) {
     const int64_t first = blocks.start(job / panels), count = blocks.size(job / panels);
     for (int64_t t = 0; t < count; ++t) {
       // Only the first tile waits for memory, so each fetches its share of the next panel.
-      const Prefetch share{bytes + t * bytes / count, count};
+      const Prefetch share{bytes + t * bytes / count, count, t == 0};
       with_constant<kTileRows>(tiles.size(first + t), [&](auto rows) {
         multiply(rows, std::integral_constant<int, 1>{}, tiles.start(first + t), job % panels,
                  share);
@@ -126,7 +127,9 @@ struct GroupScale {
 };
 
 void linear_bf16(const LinearArgs& args);
+void linear_compressed(const LinearArgs& args);
 void linear_int(const LinearArgs& args);
+void embed_compressed(const Panels& weight, int32_t id, float* out);
 void embed_int(const Panels& weight, int32_t id, float* out);
 
 // On AMX, with rows in tiles of up to 16. Integers come with their scales, [rows, groups].

@@ -1,0 +1,65 @@
+"""Compressed bf16 weights must give the very bits that plain ones do."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollserve.kernels.base import Affine, on_tensors
+from rollserve.kernels.cpu import instruction_sets
+from rollserve.kernels.cpu.packing import pack_compressed
+from tests.support.stepping import make_ops
+
+pytestmark = pytest.mark.skipif("avx2" not in instruction_sets(), reason="only AVX2 compresses")
+
+
+@pytest.fixture(scope="module")
+def ops():
+    return make_ops("avx2", threads=3)
+
+
+def weights(width, depth):
+    """Normal ones, and a few of any bits at all, which need escapes."""
+    weight = (torch.randn(width, depth) / 50).bfloat16()
+    strays = torch.randint(weight.numel(), (weight.numel() // 2000,))
+    weight.view(torch.int16).view(-1)[strays] = torch.randint(-(2**15), 2**15, strays.shape).short()
+    return weight
+
+
+@given(
+    st.integers(0, 14) | st.integers(90, 110),
+    st.integers(1, 150),
+    st.sampled_from([256, 288, 1024]),
+    st.booleans(),
+    st.integers(0, 999),
+)
+def test_products_and_lookups_are_bit_identical(ops, rows, width, depth, gated, seed):
+    torch.manual_seed(seed)
+    affine = Affine(weights(width, depth), torch.randn(width))
+    arguments = (affine, "silu", Affine(weights(width, depth))) if gated else (affine,)
+    compressed = ops.linear(*arguments)
+    with mock.patch.object(ops.kernels, "COMPRESSES_BF16", False):
+        plain = ops.linear(*arguments)
+    given = torch.randn(rows, depth), torch.randn(rows, width)
+    np.testing.assert_array_equal(*(on_tensors(ops, op)(*given) for op in (compressed, plain)))
+    if not gated:
+        found = ops.tensor(compressed.embed(torch.arange(width, dtype=torch.int32)))
+        assert torch.equal(found.view(torch.int32), affine.weight.float().view(torch.int32))
+
+
+def test_trained_weights_shrink_by_a_fifth_and_arbitrary_bits_stay_as_they_are(ops):
+    torch.manual_seed(0)
+    weight = weights(160, 2048)
+    assert pack_compressed([weight], ops.kernels, ops.arena).nbytes < 0.8 * weight.nbytes
+    noise = torch.randint(-(2**15), 2**15, weight.shape).short().view(torch.bfloat16)
+    assert pack_compressed([noise], ops.kernels, ops.arena) is None
+
+
+def test_a_panel_that_is_too_small_is_an_error(ops):
+    noise = np.random.default_rng(0).integers(256, size=(1, 32 * 256), dtype=np.uint8)
+    for size, problem in ((64, "kernel arguments"), (24 * 256 + 64, "no room")):
+        with pytest.raises(ValueError, match=problem):
+            ops.kernels.compress(noise, np.zeros((1, size), np.uint8))
