@@ -78,7 +78,11 @@ def model_properties(inputs: Input) -> Mapping[str, Any]:
 
 def find_model(properties: Mapping[str, Any]) -> Model:
     """Fetches the model that the properties name, and reads what kind it is."""
-    settings = Settings.parse(properties)
+    given = dict(properties)
+    # A worker gives every handler LMI's default engine, which must not mark a deployment as LMI's.
+    if given.get("engine") == "Python" and "engine" not in worker_state.properties:
+        del given["engine"]
+    settings = Settings.parse(given)
     start.prepare_process(settings)
     return resolve_model(Path(properties.get("model_dir", ".")), settings)
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 import transformers
 
+from rollserve import worker_state
+from rollserve.api import find_model
 from rollserve.backends.native.families import spec_of
 from rollserve.config.settings import Settings
 from rollserve.engine.runner import PagedCache
@@ -96,3 +98,12 @@ def test_the_cache_leaves_room_for_the_largest_step(card, share, free, expected_
     settings = Settings(gpu_memory_utilization=share, max_rolling_batch_size=1024)
     (group,), _ = memory.size_cache(settings, 4096, 16, {PagedCache(): 2**20}, CUDA, 0, 2 * GIB)
     assert group.num_blocks / 1024 == pytest.approx(expected_gib, abs=0.01)
+
+
+@pytest.mark.parametrize("deployed", [{}, {"engine": "Python"}])
+def test_the_engine_that_every_handler_is_given_marks_no_deployment(
+    tiny_llama, monkeypatch, deployed
+):
+    monkeypatch.setattr(worker_state, "properties", deployed | {"model_dir": str(tiny_llama)})
+    model = find_model({"engine": "Python", **worker_state.properties})
+    assert model.settings.takes_all_gpus == bool(deployed)

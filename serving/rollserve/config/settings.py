@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from rollserve.api_formats import Profile
-from rollserve.config import tgi, torchserve
+from rollserve.config import MAX_DRAFT, tgi, torchserve
 from rollserve.errors import SettingsError
 
 # LMI writes these without `option.`. Either way is accepted for any key, as it is there.
@@ -197,7 +197,7 @@ class Settings(BaseModel):
     enforce_eager: bool = False
     enable_prefix_caching: bool = True
     speculative_length: Annotated[
-        int | None, Field(ge=0, le=15, description="a whole number from 0 to 15")
+        int | None, Field(ge=0, le=MAX_DRAFT, description=f"a whole number from 0 to {MAX_DRAFT}")
     ] = None
     speculative_draft_model: str | None = None
     speculative_config: Annotated[

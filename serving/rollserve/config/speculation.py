@@ -4,11 +4,11 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from rollserve.config import MAX_DRAFT
 from rollserve.config.settings import Settings
 from rollserve.errors import SettingsError
 
 _LOOKUP_NAMES = ("ngram", "[ngram]")  # which vLLM takes in place of a model
-_MAX_LENGTH = 15
 
 
 class _VllmConfig(BaseModel):
@@ -39,7 +39,7 @@ class Speculation(NamedTuple):
             raise SettingsError(f"option.speculative_config is not allowed. {problem}.") from None
         length = settings.speculative_length
         if length is None and vllm.num_speculative_tokens is not None:
-            length = min(vllm.num_speculative_tokens, _MAX_LENGTH)
+            length = min(vllm.num_speculative_tokens, MAX_DRAFT)
         if vllm.method not in (None, "draft_model", *_LOOKUP_NAMES):
             return cls(length, other_method=vllm.method)
         model, revision = settings.speculative_draft_model, None

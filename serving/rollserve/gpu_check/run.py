@@ -83,7 +83,7 @@ def _run(name: str, rehearse: bool) -> StageResult:
 def _environment() -> dict[str, str]:
     """Returns ours, without a deployment's settings, which would apply to the stages' servers."""
     kept = ("CUDA", "NVIDIA", "TRITON", "TORCH", "PYTHON", "PYTORCH", "LD_", "XDG_", "OMP_")
-    plain = ("PATH", "HOME", "TMPDIR", "LANG", "CC")
+    plain = ("PATH", "HOME", "TMPDIR", "LANG", "USER", "CC", "CPATH", "LIBRARY_PATH")
     environ = {k: v for k, v in os.environ.items() if k in plain or k.startswith(kept)}
     return environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 

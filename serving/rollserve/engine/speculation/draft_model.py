@@ -8,13 +8,13 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rollserve.config import MAX_DRAFT
 from rollserve.engine.cache.manager import CacheManager
 from rollserve.engine.host_sampling import SampleRows
 from rollserve.engine.runner import Chunk, Runner, SampleParams
 from rollserve.engine.sequence import SequenceState
 
 _MAX_CHUNK = 256  # of a sequence that it is catching up on
-MAX_DRAFT = 15
 
 
 class Query(NamedTuple):
