@@ -23,7 +23,8 @@ def sabotage():
     faults, gate, fuse, state = {}, Path("gate"), Path("fuse"), {"steps": 0, "broken": False}
 
     def noting(self, request, compiled):
-        if (word := self._tokenizer.decode(request.prompt[1:12]).partition(" ")[0]).startswith("!"):
+        word = self._model.tokenizer.decode(request.prompt[1:12]).partition(" ")[0]
+        if word.startswith("!"):
             faults[request.id] = word
         admit(self, request, compiled)
 
