@@ -14,7 +14,7 @@ from rollserve.engine.loop import RollingEngine
 from rollserve.engine.runner import CacheGroup
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
 from rollserve.engine.tokenizer import Tokenizer
-from rollserve.engine.types import Grammar, ModelInfo, Request
+from rollserve.engine.types import Grammar, ModelInfo, Request, SamplingParams
 from rollserve.errors import CancelledError, GenerationError, RequestError
 from tests.support import tiny
 
@@ -61,6 +61,16 @@ def test_nan_fails_its_own_request_alone(client):
     with pytest.raises(GenerationError, match="NaN"):
         tokens(bad)
     assert tokens(good) == list(range(11, 61))
+
+
+def test_a_fault_in_sampling_one_row_disturbs_no_other(client, monkeypatch, caplog):
+    monkeypatch.setattr("rollserve.engine.host_sampling.keep_typical", lambda *_: 1 / 0)
+    good = client.submit(Request([10], 50))
+    bad = client.submit(Request([10], 50, SamplingParams(temperature=1, typical_p=0.5)))
+    with pytest.raises(GenerationError, match="ZeroDivisionError"):
+        tokens(bad)
+    assert tokens(good) == counted(50)
+    assert "A step of" not in caplog.text
 
 
 def test_the_engine_outlives_a_failed_step(client):

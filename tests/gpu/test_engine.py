@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from rollserve.backends.native.shard import Shard
 from rollserve.kernels.triton.ops import TritonOps
@@ -21,6 +22,7 @@ FAMILIES = [
     "gpt2", "bigcode", "gptj", "neox", "bloom", "falcon-7b", "falcon-40b", "falcon-rw",
     "mpt", "opt", "olmo2",
 ]  # fmt: skip
+ONE_CARD = ":".join([str(Path(__file__).with_name("one_card")), *sys.path])
 SMALL = {"max_rolling_batch_size": 16, "max_rolling_batch_prefill_tokens": 16, "fallback": False}
 
 
@@ -46,15 +48,26 @@ def test_graphs_match_transformers(family, tmp_path):
 
 def test_two_ranks_sample_on_the_device(tiny_llama):
     """Both share this card, which NCCL refuses, so they sum over gloo."""
-    path = ":".join([str(Path(__file__).with_name("one_card")), *sys.path])
     oracle, prompts = tiny.Oracle(tiny_llama), ["The ferry", "Nobody on board spoke", "A"]
-    env = {"PYTHONPATH": path, "OPTION_DTYPE": "fp32", "OPTION_MAX_ROLLING_BATCH_SIZE": "4"}
+    env = {"PYTHONPATH": ONE_CARD, "OPTION_DTYPE": "fp32", "OPTION_MAX_ROLLING_BATCH_SIZE": "4"}
     with Server(tiny_llama, "--num-shard", 2, env=env) as server:
         assert (server.info["kernels"], server.info["tensor_parallel_degree"]) == ("triton", 2)
         options = {"max_new_tokens": 20, "repetition_penalty": 1.3}
         replies = at_once(lambda prompt: server.generate(prompt, **options), prompts)
     texts = [reply["generated_text"] for reply in replies]
     assert texts == [oracle.text(prompt, **options) for prompt in prompts]
+
+
+def test_two_ranks_serve_in_bf16(tmp_path):
+    folder = tiny.save("llama", tmp_path, torch.bfloat16)
+    transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(folder), dtype=torch.bfloat16
+    ).save_pretrained(folder)  # narrow weights, on which bf16 is steady
+    env = {"PYTHONPATH": ONE_CARD, "OPTION_MAX_ROLLING_BATCH_SIZE": "4"}
+    with Server(folder, "--num-shard", 2, env=env) as server:
+        assert (server.info["kernels"], server.info["tensor_parallel_degree"]) == ("triton", 2)
+        reply = server.generate("The ferry", min_new_tokens=9, max_new_tokens=9, details=True)
+    assert reply["details"]["generated_tokens"] == 9
 
 
 def test_nccl_sums_over_one_rank():

@@ -4,12 +4,15 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 
 from rollserve.backends.native.families import spec_of
 from rollserve.backends.native.model import Model
 from rollserve.backends.native.runner import NativeRunner
 from rollserve.backends.native.shard import Shard
 from rollserve.backends.native.weights import Weights
+from rollserve.engine.runner import Chunk
+from rollserve.kernels.torch_ops import TorchOps
 from rollserve.weights.checkpoint import Checkpoint
 from tests.support import tiny
 from tests.support.adapters import save_adapter
@@ -73,3 +76,11 @@ def test_an_adapter_is_cut_as_its_model_is(variant, tmp_path):
     loras = [rank.load_adapter(tmp_path) for rank in group.ranks]
     logits = greedy(group, PROMPTS[:1], 1, adapters=[loras[0].digest]).logits[0]
     np.testing.assert_allclose(logits, oracle.logits(PROMPTS[0])[-1:], rtol=1e-4, atol=2e-4)
+
+
+def test_a_follower_runs_in_bf16(tiny_llama):
+    checkpoint, ops = Checkpoint(tiny_llama), TorchOps(torch.device("cpu"), torch.bfloat16)
+    spec = spec_of(checkpoint.config)
+    weights = Weights(checkpoint, spec, shard=Shard(1, 2, lambda tensor: None))
+    allocate(runner := NativeRunner(Model(spec, weights, ops, 256)))
+    assert len(runner.run([Chunk("", [1, 2, 3], 0, 3, [[0]], True)])) == 0

@@ -28,14 +28,19 @@ class HostStep(NamedTuple):
         rows: Sequence[int],
         params: Sequence[SampleParams],
         extras: Mapping[int, SampleExtras],
-    ) -> Callable[[], Sequence[Sampled]]:
+    ) -> Callable[[], Sequence[Sampled | Exception]]:
         plain_rows = [row for index, row in enumerate(rows) if index not in extras]
         plain = [each for index, each in enumerate(params) if index not in extras]
-        results: list[Sampled] = (
+        results: list[Sampled | Exception] = (
             [*self.sample_rows(self.logits, plain_rows, plain)] if plain else []
         )
         for index, own in sorted(extras.items()):
-            results.insert(index, self._with_extras(self.logits[rows[index]], params[index], own))
+            try:
+                sampled = self._with_extras(self.logits[rows[index]], params[index], own)
+            except Exception as error:
+                results.insert(index, error)
+            else:
+                results.insert(index, sampled)
         return lambda: results
 
     def _with_extras(self, logits: Logits, params: SampleParams, extras: SampleExtras) -> Sampled:

@@ -64,7 +64,7 @@ class _InFlight(NamedTuple):
     plan: StepPlan
     step: Step
     wanted: list[_Wanted]
-    wait: Callable[[], Sequence[Sampled]]
+    wait: Callable[[], Sequence[Sampled | Exception]]
 
 
 class RollingEngine(ThreadedEngine):
@@ -225,7 +225,11 @@ class RollingEngine(ThreadedEngine):
                 self._step_time.record(num_tokens, time.monotonic() - self._in_flight_since)
             following: list[_Wanted] = []  # those whose draft token was right get another
             for (state, row, draft), sampled in zip(wanted, results, strict=True):
-                if self._accept(state, sampled, events) and draft and draft[0] == sampled[0]:
+                if self._live.get(state.request.id) is not state:  # it ended during the step
+                    continue
+                if isinstance(sampled, Exception):
+                    events.append(self._fail_alone(state, sampled))
+                elif self._accept(state, sampled, events) and draft and draft[0] == sampled[0]:
                     self._scheduler.accept_draft(state.request.id)
                     following.append((state, row + 1, draft[1:]))
             if following:
@@ -235,8 +239,6 @@ class RollingEngine(ThreadedEngine):
     def _accept(self, state: _RequestState, sampled: Sampled, events: list[Event]) -> bool:
         """Takes a sampled token, adds its events, and returns whether its request goes on."""
         request_id = state.request.id
-        if self._live.get(request_id) is not state:  # it ended during the step
-            return False
         try:
             events += (own := state.output.push(sampled[0], state.sampler.accept(sampled)))
         except Exception as error:

@@ -117,8 +117,10 @@ class Step(Protocol):
         rows: Sequence[int],
         params: Sequence[SampleParams],
         extras: Mapping[int, SampleExtras],
-    ) -> Callable[[], Sequence[Sampled]]:
+    ) -> Callable[[], Sequence[Sampled | Exception]]:
         """Starts to sample from these rows, and returns a function that waits for the tokens.
+
+        A row that fails by itself gets its exception in place of a token.
 
         The keys of `extras` are indices into `rows`. In the next step, PENDING stands for the
         tokens of the last call.

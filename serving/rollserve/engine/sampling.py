@@ -49,7 +49,9 @@ class Sampler:
         return score_of(sampled) if self._request.logprobs else None
 
 
-def score_of(sampled: Sampled) -> Score:
+def score_of(sampled: Sampled | Exception) -> Score:
+    if isinstance(sampled, Exception):
+        raise sampled
     if not math.isfinite(sampled[1]):
         raise _broken_logits()
     top = sampled[2] if len(sampled) == 3 else ()

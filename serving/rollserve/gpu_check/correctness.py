@@ -66,7 +66,7 @@ def long_context(models: Models) -> Iterator[Figures]:
         errors.append(
             relative_error(*(x.float().view(1, -1).cpu().numpy() for x in (ours, expected)))
         )
-    yield {"tokens": length, "error": round(max(errors), 5)}
+    yield {"kernels": ops.name, "tokens": length, "error": round(max(errors), 5)}
     require(max(errors) <= tolerance(ops.dtype), "Attention over a long context is wrong.")
 
 

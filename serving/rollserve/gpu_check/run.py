@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -11,8 +12,6 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
-
-import psutil
 
 from rollserve.config.placement import python_command
 
@@ -58,18 +57,21 @@ def _run(name: str, rehearse: bool) -> StageResult:
         log, figures = Path(folder, "log"), Path(folder, "figures.json")
         command = python_command(sys.executable, "rollserve.gpu_check.stage", name, str(figures))
         with log.open("w") as output:
-            process = psutil.Popen(
+            process = subprocess.Popen(
                 [*command, *["rehearse"] * rehearse],
                 stdout=output,
                 stderr=output,
                 env=_environment(),
+                start_new_session=True,  # so that its server can be found even if it has crashed
             )
         try:
             status = process.wait(STAGES[name].seconds)
-        except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
+        except subprocess.TimeoutExpired:
             status = None
         finally:
-            _kill_with_children(process)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
         found = json.loads(figures.read_text()) if figures.exists() else {}
         seconds = round(time.monotonic() - began, 1)
         if status == 0:
@@ -86,10 +88,3 @@ def _environment() -> dict[str, str]:
     plain = ("PATH", "HOME", "TMPDIR", "LANG", "USER", "CC", "CPATH", "LIBRARY_PATH")
     environ = {k: v for k, v in os.environ.items() if k in plain or k.startswith(kept)}
     return environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-
-
-def _kill_with_children(process: psutil.Popen) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for each in [*process.children(recursive=True), process]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                each.kill()

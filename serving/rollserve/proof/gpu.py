@@ -32,6 +32,7 @@ def run_largest_step(runner: AsyncRunner, num_groups: int, limits: StepLimits, s
     for _ in range(2):
         rows, params = range(num_sequences), [SampleParams()] * num_sequences
         runner.submit(plan).sample(rows, params, dict.fromkeys(rows, extras))()
+    runner.submit(plan[:1])  # as a runner keeps its last step's logits
 
 
 def prove_graphs(proof: Proof, runner: NativeRunner, token_ids: Sequence[int]) -> None:

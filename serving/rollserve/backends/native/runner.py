@@ -79,7 +79,8 @@ class NativeRunner:
             self.graphs, self.graphed = saved
 
     def run(self, plan: StepPlan) -> Logits:
-        return self._stream.download(self.launch(plan))()[0]
+        # A follower's logits have no rows, and may be in bf16, which NumPy lacks.
+        return self._stream.download(self.launch(plan).float())()[0]
 
     @torch.no_grad()
     def launch(self, plan: StepPlan, fill_pending: FillPending | None = None) -> Tensor:

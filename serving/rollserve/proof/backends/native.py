@@ -138,7 +138,10 @@ class NativeBackend:
             if own.graphs:
                 prove_graphs(proof, own, context.probe_tokens)
             elif own.graphed:
-                context.report.warn("There are no CUDA graphs. Set option.enforce_eager=true.")
+                context.report.warn(
+                    "Capturing CUDA graphs failed, so steps are slower. The log says why. "
+                    "option.enforce_eager=true skips the attempt."
+                )
             if isinstance(runner, AsyncRunner):
                 model_info = ModelInfo(
                     "", context.tokenizer, self._spec.vocab_size, max_model_len, frozenset(), False
