@@ -42,7 +42,7 @@ def test_deepspeed(tmp_path):
 
 def test_vllm_takes_what_native_declines(tmp_path):
     sizes = WIDE | {"num_hidden_layers": 2, "intermediate_size": 64, "max_position_embeddings": 256}
-    folder = tiny.save(("granite", sizes), tmp_path)
+    folder = tiny.save(("olmo", sizes), tmp_path)
     model_folder(folder, "option.dtype=fp32\noption.enforce_eager=true\noption.max_logprobs=3")
     env = {
         "VLLM_CPU_KVCACHE_SPACE": "1",

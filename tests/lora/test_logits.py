@@ -72,6 +72,14 @@ def test_the_options_that_change_the_mathematics(tiny_llama, tmp_path, kernels):
     assert_matches(native_runner(tiny_llama, make_ops(kernels)), folders, oracles)
 
 
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "gpt_oss"])
+def test_the_dense_matrices_of_a_mixture_of_experts(family, tmp_path):
+    base, targets = tiny.save(family, tmp_path / "base"), ["q_proj", "o_proj"]
+    oracles = [save_adapter(base, tmp_path, target_modules=targets), tiny.Oracle(base)]
+    trace, alone = assert_matches(native_runner(base, make_ops()), [tmp_path, None], oracles)
+    np.testing.assert_array_equal(trace.logits, alone)
+
+
 def edit_tensors(change):
     def edit(folder):
         file = folder / "adapter_model.safetensors"

@@ -20,6 +20,7 @@ from tests.support.stepping import assert_matches_oracle, greedy, make_ops, nati
 from tests.support.tiny import TEXT, Oracle
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPTS = [
     "A",
     "The capital of France is",
@@ -54,7 +55,7 @@ def test_greedy_replies_equal_those_of_generate(model_id, tmp_path):
     assert replies == [(oracle.text(prompt, 24),) * 2 for prompt in PROMPTS]
 
 
-@pytest.mark.parametrize("model_id", ["EleutherAI/pythia-160m", "openai-community/gpt2"])
+@pytest.mark.parametrize("model_id", ["EleutherAI/pythia-160m", "openai-community/gpt2", GRANITE])
 def test_native_logits_match_those_of_transformers(model_id, tmp_path):
     oracle = Oracle(model_id)
     prompts = [oracle.tokenizer.encode(prompt) for prompt in PROMPTS[1:4]]

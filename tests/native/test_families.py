@@ -65,6 +65,8 @@ def test_the_plain_ops_keep_to_their_device(folder):
     """Any tensor left on the CPU, or any look at a value, is an error on the meta device."""
     meta = torch.device("meta")
     model = native_runner(folder, TorchOps(meta, torch.bfloat16))._model
+    if model.spec.has_experts:
+        pytest.skip("experts run only on a CPU")
     ids, rows = (torch.zeros(size, dtype=torch.int32, device=meta) for size in (21, 2))
     batch = Batch.of([Span(0, 20, [0, 1]), Span(3, 4, [2])], meta)
     logits = model(ids, dict.fromkeys(model.caches, batch), LoraBatch([], model.ops), rows)

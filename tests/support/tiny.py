@@ -92,6 +92,9 @@ def randomise(model, spread=0.2):
             noise = torch.randn(parameter.shape, generator=generator)
             is_scale = parameter.ndim == 1 and name.endswith("weight")
             parameter.copy_(1 + 0.3 * noise if is_scale else spread * noise)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(std=spread, generator=generator)
     return model.eval()
 
 

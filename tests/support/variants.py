@@ -7,6 +7,16 @@ NEOX = SIZES | {"intermediate_size": 100, "num_attention_heads": 3, "max_positio
 OPT = SIZES | {"ffn_dim": 100, "max_position_embeddings": 256, "word_embed_proj_dim": 72}
 MPT = {"d_model": 72, "n_heads": 6, "n_layers": 2, "max_seq_len": 256}
 GEMMA = LLAMA | {"head_dim": 20}
+EXPERTS = LLAMA | {"num_local_experts": 5, "num_experts_per_tok": 2}
+QWEN_EXPERTS = GEMMA | {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 44}
+GLM = GEMMA | {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 44}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.3,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.0,
+    "rms_norm_eps": 0.05,
+}
 WINDOW = {"sliding_window": 11}
 LONG = {
     "type": "longrope",
@@ -50,6 +60,22 @@ VARIANTS = {
         LLAMA | WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
     ),
     "qwen3": ("qwen3", GEMMA),
+    "smollm3": ("smollm3", LLAMA | {"no_rope_layer_interval": 2}),
+    "granite": ("granite", LLAMA | GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", EXPERTS | GRANITE | {"tie_word_embeddings": True}),
+    "mixtral": ("mixtral", EXPERTS | WINDOW),
+    "qwen3_moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_moe-partly-dense": (
+        "qwen3_moe",
+        QWEN_EXPERTS | WINDOW | {"use_sliding_window": True, "decoder_sparse_step": 2},
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        GLM
+        | {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5, "n_shared_experts": 2}
+        | {"use_qk_norm": True, "attention_bias": True},
+    ),
+    "gpt_oss": ("gpt_oss", EXPERTS | WINDOW | {"head_dim": 20}),
     "gemma": ("gemma", GEMMA),
     "gemma2": (
         "gemma2",

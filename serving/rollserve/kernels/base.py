@@ -16,7 +16,8 @@ from rollserve.kernels.stream import Stream
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
 _TABLE_STEP = 16  # blocks
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+# swiglu_oai is gpt-oss's. It clamps a gate and its value at 7, and adds 1 to the value.
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "swiglu_oai"]
 
 # Activations in an op set's own form, which only its ops can read. They may not be computed yet.
 Rows: TypeAlias = Any
@@ -136,6 +137,20 @@ class AttentionParams:
     clip: float | None = None
     query_norm: NormParams | None = None
     key_norm: NormParams | None = None
+    sinks: Tensor | None = None  # [num_heads]: a score that joins the softmax, and has no value
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits choose each token's experts, and weigh them."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalise: bool = True  # so that the chosen experts' weights add up to 1
+    scale: float = 1  # of the weights, after that
+    # Only the `top_groups` groups whose best two experts score highest may be chosen from.
+    num_groups: int = 1
+    top_groups: int = 1
 
 
 class Linear(Protocol):
@@ -154,6 +169,11 @@ class Linear(Protocol):
 class Norm(Protocol):
     def __call__(self, x: Rows, residual: Rows | None = None) -> Rows:
         """norm(x) + residual."""
+
+
+class Experts(Protocol):
+    def __call__(self, x: Rows, logits: Rows, residual: Rows | None = None) -> Rows:
+        """The weighted sum of down(up(x)) over the experts that `logits` choose, + residual."""
 
 
 class Attention(Protocol):
@@ -209,6 +229,14 @@ class Ops(Protocol):
         bits: Bits | None = None,
     ) -> Linear:
         """Builds a linear op. With `bits`, the weights are first quantised."""
+
+    def experts(
+        self, layers: Sequence[tuple[Any, Any]], routing: Routing, bias: Tensor | None = None
+    ) -> Experts:
+        """Builds a mixture from each expert's two linear ops, which this op set has built.
+
+        `bias` is added to the scores. It changes which experts are chosen, but not their weights.
+        """
 
     def norm(self, spec: NormParams) -> Norm: ...
 

@@ -1,6 +1,6 @@
 """The op set in plain torch, on any device: the tuned kernels' reference, and their fallback."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,8 +17,12 @@ from rollserve.kernels.base import (
     Batch,
     NormParams,
     Rotary,
+    Routing,
 )
 from rollserve.kernels.quantize import Bits, quantize
+from rollserve.kernels.torch_experts import TorchExperts
+
+_SWIGLU_LIMIT = 7
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -26,6 +30,7 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "swiglu_oai": lambda x: functional.silu(1.702 * x.clamp(max=_SWIGLU_LIMIT)) / 1.702,
 }
 
 
@@ -74,6 +79,11 @@ class TorchOps:
         gate = gate and self.place(gate, self.dtype)
         return TorchLinear(self.place(affine, self.dtype), activation, gate)
 
+    def experts(
+        self, layers: Sequence[tuple[Any, Any]], routing: Routing, bias: Tensor | None = None
+    ) -> TorchExperts:
+        return TorchExperts(layers, routing, bias)
+
     def norm(self, spec: NormParams) -> "TorchNorm":
         return TorchNorm(self.place(spec.affine, torch.float32), spec.eps, spec.centre)
 
@@ -115,6 +125,8 @@ class TorchLinear:
         sums = [functional.linear(x, *part) for part in (self.gate, self.affine) if part]
         if lora_delta is not None:
             sums = [y + part for y, part in zip(sums, lora_delta.chunk(len(sums), 1), strict=True)]
+        if self.gate and self.activation == "swiglu_oai":
+            sums[1] = sums[1].clamp(-_SWIGLU_LIMIT, _SWIGLU_LIMIT) + 1
         y = activate(sums[0]) * sums[1] if self.gate else activate(sums[0])
         return y if residual is None else y + residual
 
@@ -187,7 +199,11 @@ class TorchAttention:
             else:
                 scores = scores - slopes * distance
         hidden = (distance < 0) | (distance >= (spec.window or end))
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).to(values.dtype)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if spec.sinks is not None:
+            sinks = spec.sinks.view(spec.num_kv_heads, -1, 1, 1).expand(*scores.shape[:3], 1)
+            scores = torch.cat([scores, sinks], -1)
+        weights = scores.softmax(-1)[..., :end].to(values.dtype)
         return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
 
 

@@ -1,6 +1,6 @@
 """The proof's batching step: requests must get the same logits together as alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rollserve.engine.runner import Logits, Runner
 from rollserve.errors import StartupError
@@ -14,7 +14,12 @@ CHUNKING_BUDGET = 24
 
 
 def prove_batching(
-    proof: Proof, runner: Runner, probes: Sequence[Probe], alone: Sequence[Logits], limit: float
+    proof: Proof,
+    runner: Runner,
+    probes: Sequence[Probe],
+    alone: Sequence[Logits],
+    limit: float,
+    error_of: Callable[[Logits, Logits], float] = relative_error,
 ) -> None:
     """Runs the probes in one batch, and compares their logits with those that each had `alone`."""
     if all((logits == logits[:, :1]).all() for logits in alone):  # any backend would match these
@@ -23,5 +28,5 @@ def prove_batching(
             "in a half-written file. Download or copy it again."
         )
     together = run_probes(runner, probes, CHUNKING_BUDGET)
-    error = max(map(relative_error, together, alone))
+    error = max(map(error_of, together, alone))
     proof.require(error, limit, f"{len(probes)} requests together against each alone")

@@ -10,7 +10,7 @@ from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec
 from rollserve.backends.native.shard import WHOLE
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.backends.native.weights import Weights
-from rollserve.kernels.base import Affine, NormParams, Ops, Rows
+from rollserve.kernels.base import Affine, Linear, NormParams, Ops, Rows
 from rollserve.kernels.cpu.ops import CpuOps
 from rollserve.kernels.torch_ops import TorchOps
 from rollserve.proof.error import relative_error
@@ -36,6 +36,14 @@ class _Synthetic:
 
     def norm_params(self, spec: NormSpec) -> NormParams:
         return NormParams(self.affine(spec.width), spec.eps, spec.kind == "layer")
+
+    def linear(self, spec: LinearSpec) -> Linear:
+        shape = min(spec.num_outputs, _MAX_OUTPUTS), spec.num_inputs
+        gate = self.affine(*shape) if spec.gate else None
+        return self.ops.linear(self.affine(*shape), spec.activation, gate, self.weights.bits)
+
+    def vector(self, length: int) -> torch.Tensor:
+        return torch.randn(length, generator=self._generator).to(self.ops.device)
 
     def inputs(self, num_rows: int, width: int, mean: float = 0) -> Rows:
         values = torch.randn(num_rows, width, generator=self._generator) + mean
@@ -73,7 +81,7 @@ def _checks(spec: ModelSpec) -> dict[str, list[_Check]]:
         for weight in block.weights(WHOLE):
             if isinstance(weight, NormSpec):
                 distinct[weight.named("")] = "norm", partial(_run_norm, weight)
-            else:
+            elif isinstance(weight, LinearSpec):
                 key = weight.num_inputs, weight.activation, bool(weight.gate)
                 distinct[key] = "linear", partial(_run_linear, weight)
     for name, check in distinct.values():
@@ -93,13 +101,11 @@ def _run_head(spec: LinearSpec, synthetic: _Synthetic) -> list[Rows]:
 
 def _run_linear(spec: LinearSpec, synthetic: _Synthetic) -> list[Rows]:
     ops, height, width = synthetic.ops, min(spec.num_outputs, _MAX_OUTPUTS), spec.num_inputs
-    gate = synthetic.affine(height, width) if spec.gate else None
-    op = ops.linear(synthetic.affine(height, width), spec.activation, gate, synthetic.weights.bits)
-    outputs = []
+    op, outputs = synthetic.linear(spec), []
     for count in _NUM_ROWS:
         residual = None if spec.activation else synthetic.inputs(count, height)
         outputs.append(op(synthetic.inputs(count, width), residual))
-    num_sums = 2 * height if gate else height
+    num_sums = 2 * height if spec.gate else height
     lora_delta = ops.zeros(3, num_sums)
     ops.scatter(synthetic.inputs(2, num_sums), synthetic.indices(2, 0), lora_delta)
     return [*outputs, op(synthetic.inputs(3, width), None, lora_delta)]

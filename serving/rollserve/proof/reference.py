@@ -24,6 +24,7 @@ from rollserve.loading.context import LoadContext
 from rollserve.loading.sliced import SlicedCheckpoint
 from rollserve.proof.probes import Probe
 from rollserve.proof.record import Note, Proof, Unproved
+from rollserve.proof.routing import adapted_to_experts
 from rollserve.resources import available_memory
 from rollserve.weights.checkpoint import Checkpoint
 
@@ -47,9 +48,13 @@ def _shallow_slice(whole: Checkpoint, spec: ModelSpec) -> SlicedCheckpoint:
     }
     if kinds := config.get("layer_types"):
         config["layer_types"] = [*dict.fromkeys(kinds), *kinds][: len(kinds)]
-    blocks = spec_of(config).blocks
-    last_new_kind = max(map(blocks.index, blocks))
-    return SlicedCheckpoint(whole, spec, config, min(len(blocks), max(2, last_new_kind + 1)))
+    return SlicedCheckpoint(whole, spec, config, _fewest_blocks(spec_of(config)))
+
+
+def _fewest_blocks(spec: ModelSpec) -> int:
+    """Returns how many of the first blocks it takes to have two, and one of each kind."""
+    last_new_kind = max(map(spec.blocks.index, spec.blocks))
+    return min(len(spec.blocks), max(2, last_new_kind + 1))
 
 
 def _deep_slice(whole: Checkpoint, spec: ModelSpec) -> SlicedCheckpoint:
@@ -59,7 +64,8 @@ def _deep_slice(whole: Checkpoint, spec: ModelSpec) -> SlicedCheckpoint:
     """
     layer_bytes = 4 * whole.num_parameters / len(spec.blocks)
     affordable = int(min(_DEEP_BYTES, available_memory() / 4) / layer_bytes)
-    return SlicedCheckpoint(whole, spec, whole.config, min(len(spec.blocks), max(2, affordable)))
+    count = max(_fewest_blocks(spec), min(len(spec.blocks), affordable))
+    return SlicedCheckpoint(whole, spec, whole.config, count)
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,7 @@ class Reference:
     """A sliced checkpoint, and the logits that another implementation gives for it."""
 
     checkpoint: SlicedCheckpoint
+    probe: Probe
     author: str  # the class that computed the logits, as the report names it
     logits: Logits
     long_logits: Logits | None = None  # with the rotary frequencies of the longest context
@@ -94,13 +101,15 @@ def compute_reference(
 
 
 def _from_own_code(checkpoint: SlicedCheckpoint, probe: Probe, author: str) -> Reference:
+    probe = adapted_to_experts(probe, checkpoint)
     tokens = probe.prompt + probe.reply
     forward = Forward(load_own_class(checkpoint, checkpoint.config, torch.float32, _CPU).model)
     logits = forward.uncached([], tokens, probe.num_rows).numpy()
-    return Reference(checkpoint, author, logits, is_own_code=True)
+    return Reference(checkpoint, probe, author, logits, is_own_code=True)
 
 
 def _from_library(checkpoint: SlicedCheckpoint, probe: Probe, max_model_len: int) -> Reference:
+    probe = adapted_to_experts(probe, checkpoint)
     model = load_library_class(
         checkpoint, reference_config_of(checkpoint.config), torch.float32, _CPU
     ).model
@@ -110,7 +119,7 @@ def _from_library(checkpoint: SlicedCheckpoint, probe: Probe, max_model_len: int
     if checkpoint.spec.long_rope_after(max_model_len):
         long_logits = forward.beginning_of(max_model_len, tokens, probe.num_rows).numpy()
     author = f"{type(model).__name__} of transformers {compat.VERSION}"
-    return Reference(checkpoint, author, logits, long_logits)
+    return Reference(checkpoint, probe, author, logits, long_logits)
 
 
 @contextmanager

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 
+from torch import Tensor
+
 from rollserve.backends.native.layers.base import ForwardContext
 from rollserve.backends.native.layers.positions import Rope
-from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec
+from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec, VectorSpec
 from rollserve.backends.native.lora import lora_key
 from rollserve.backends.native.shard import WHOLE
 from rollserve.backends.native.weights import Weights
 from rollserve.engine.runner import PagedCache
 from rollserve.kernels.base import Attention, Linear, Norm, NormParams, Ops, Rotary, Rows
-from rollserve.kernels.quantize import Bits
 
 
 class ModelLoader:
@@ -24,9 +25,13 @@ class ModelLoader:
         self._rope_lengths = rope_lengths
         self._rotary_tables: dict[Rope, Rotary] = {}
 
-    def linear_op(self, spec: LinearSpec, bits: Bits | None = None) -> Linear:
+    def linear_op(self, spec: LinearSpec) -> Linear:
         affine, gate = self.weights.read_linear(self.prefix, spec)
+        bits = self.weights.bits_of(self.prefix + spec.parts[0].module)
         return self.ops.linear(affine, spec.activation, gate, bits)
+
+    def vector(self, spec: VectorSpec) -> Tensor:
+        return self.weights.read_vector(self.prefix, spec).to(self.ops.device)
 
     def linear(self, spec: LinearSpec) -> "LinearLayer":
         return LinearLayer(spec, self)
@@ -51,7 +56,7 @@ class LinearLayer:
     """A block's linear op, with its LoRA deltas and, if its inputs are split, its all-reduce."""
 
     def __init__(self, spec: LinearSpec, loader: ModelLoader) -> None:
-        self._op = loader.linear_op(spec, loader.weights.bits)
+        self._op = loader.linear_op(spec)
         self._lora_key = lora_key(loader.prefix, spec)
         self._summed_over = WHOLE if spec.split_inputs is None else loader.shard
 

@@ -5,7 +5,7 @@ The other rows get a delta of zero, so a reply does not depend on which adapters
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -47,10 +47,8 @@ class Lora:
             digest.update(a.float().numpy().tobytes() + b.float().numpy().tobytes())
         self.digest = digest.digest()
         self.pairs: dict[Hashable, _LowRank] = {}
-        for index, linear in spec.block_weights(shard):
+        for index, linear in _adaptable(spec, shard):
             prefix = spec.block_name(index)
-            if not isinstance(linear, LinearSpec):
-                continue
             if pair := _fused(linear, prefix, updates):
                 a, b = pair
                 low_rank = _LowRank(ops.linear(Affine(a)), ops.linear(Affine(b)), len(b))
@@ -99,8 +97,7 @@ def check_updates(updates: Mapping[str, Update], spec: ModelSpec) -> set[int]:
     """
     matrices = {
         spec.block_name(index) + part.module: (index, (part.height, linear.num_inputs))
-        for index, linear in spec.block_weights(WHOLE)
-        if isinstance(linear, LinearSpec)
+        for index, linear in _adaptable(spec, WHOLE)
         for part in linear.all_parts
     }
     strays = [module for module in updates if module.removeprefix(spec.prefix) not in matrices]
@@ -112,7 +109,8 @@ def check_updates(updates: Mapping[str, Update], spec: ModelSpec) -> set[int]:
     if strays:
         raise StartupError(
             f"It changes {some(strays)}, and only the attention and MLP matrices of this model's "
-            "layers can be adapted. Check its base model, or merge it into that."
+            "layers can be adapted, and no router or routed expert. Check its base model, or merge "
+            "it into that."
         )
     changed = set()
     for module, update in updates.items():
@@ -125,6 +123,12 @@ def check_updates(updates: Mapping[str, Update], spec: ModelSpec) -> set[int]:
             )
         changed.add(index)
     return changed
+
+
+def _adaptable(spec: ModelSpec, shard: Shard) -> Iterator[tuple[int, LinearSpec]]:
+    for index, weight in spec.block_weights(shard):
+        if isinstance(weight, LinearSpec) and weight.role == "dense":
+            yield index, weight
 
 
 def _fused(

@@ -16,7 +16,7 @@ from rollserve.logs import progress
 class Embedding:
     def __init__(self, spec: EmbeddingSpec, loader: ModelLoader) -> None:
         self._spec, self._ops = spec, loader.ops
-        self.tokens = loader.linear_op(spec.tokens, loader.weights.vocabulary_bits)
+        self.tokens = loader.linear_op(spec.tokens)
         self._projection = loader.linear_op(spec.projection) if spec.projection else None
         self._positions = loader.linear_op(spec.positions) if spec.positions else None
         self._norm = loader.norm(spec.norm) if spec.norm else None
@@ -41,7 +41,7 @@ class LmHead:
         self._projection = loader.linear_op(spec.projection) if spec.projection else None
         self.linear = embedding.tokens
         if not loader.weights.head_is_embedding:
-            self.linear = loader.linear_op(spec.linear, loader.weights.vocabulary_bits)
+            self.linear = loader.linear_op(spec.linear)
 
     def __call__(self, x: Rows) -> Tensor:
         if self._norm:

@@ -1,12 +1,14 @@
 """The description of a model: what it computes, and what its tensors are called."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rollserve.backends.native.blocks import BlockSpec
 from rollserve.backends.native.layers.base import LayerSpec
+from rollserve.backends.native.layers.experts import ExpertsSpec
 from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec, Part, WeightSpec
 from rollserve.backends.native.shard import Shard
+from rollserve.backends.native.tensor_names import Layouts
 
 _MAX_TP_SIZE = 1024
 
@@ -53,6 +55,8 @@ class ModelSpec:
     block_prefix: str  # followed by the block's number
     transposed: bool = False  # the blocks' matrices are stored as [inputs, outputs]
     buffers: tuple[str, ...] = ()  # endings of stored tensors that merely follow from the config
+    unused: tuple[str, ...] = ()  # beginnings of those that generation does without
+    layouts: Layouts = field(default_factory=Layouts)
 
     @property
     def vocab_size(self) -> int:
@@ -69,6 +73,10 @@ class ModelSpec:
         return list(dict.fromkeys(branch.layer for b in self.blocks for branch in b.branches))
 
     @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer, ExpertsSpec) for layer in self.layer_kinds)
+
+    @property
     def position_limit(self) -> int | None:
         """The hard limit on the context, if positions are learned. RoPE and ALiBi have none."""
         return self.max_positions if self.embedding.positions else None
@@ -83,6 +91,10 @@ class ModelSpec:
         """The length past which a sequence's rotary frequencies change, if one can get there."""
         lengths = filter(None, (layer.long_rope_after for layer in self.layer_kinds))
         return next((length for length in lengths if length < max_model_len), None)
+
+    def ignores(self, stored_name: str) -> bool:
+        name = stored_name.removeprefix(self.prefix)
+        return name.endswith(self.buffers) or name.startswith(self.unused)
 
     def block_name(self, index: int) -> str:
         """Returns the prefix of the names of a block's modules."""

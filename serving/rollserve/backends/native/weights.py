@@ -6,7 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec, WeightSpec
+from rollserve.backends.native.layers.weight_specs import (
+    LinearSpec,
+    NormSpec,
+    VectorSpec,
+    WeightSpec,
+)
 from rollserve.backends.native.shard import WHOLE, Shard
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.errors import UnsupportedModelError, some
@@ -21,6 +26,7 @@ class _Module(NamedTuple):
     shape: Shape  # of its weight, which for a norm is a vector
     has_bias: bool
     in_block: bool
+    is_router: bool
 
 
 class _Tensors:
@@ -28,20 +34,18 @@ class _Tensors:
 
     def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
         self._checkpoint = checkpoint
-        self.stored_names = {
-            name.removeprefix(spec.prefix): name
-            for name in checkpoint.entries
-            if not name.endswith(spec.buffers)
-        }
+        used = {name: entry for name, entry in checkpoint.entries.items() if not spec.ignores(name)}
+        self.sources = spec.layouts.sources(used, spec.prefix)
 
     def shape(self, name: str) -> Shape:
-        return self._checkpoint.entries[self.stored_names[name]].shape
+        return self.sources[name].shape
 
     def dtype(self, name: str) -> torch.dtype | None:
-        return self._checkpoint.entries[self.stored_names[name]].dtype
+        return self._checkpoint.entries[self.sources[name].stored_name].dtype
 
     def read(self, name: str) -> Tensor:
-        return self._checkpoint.read(self.stored_names[name])
+        source = self.sources[name]
+        return source.take(self._checkpoint.read(source.stored_name))
 
 
 class Weights:
@@ -71,6 +75,7 @@ class Weights:
         self._embedding = spec.embedding.tokens.parts[0].module
         self._head = spec.head.linear.parts[0].module
         self._modules: dict[str, _Module] = {}
+        self._loose_vectors: dict[str, Shape] = {}  # which belong to no module
         for weight in spec.outer_weights():
             self._expect("", weight)
         for index, weight in spec.block_weights(WHOLE):
@@ -90,18 +95,23 @@ class Weights:
     def head_is_embedding(self) -> bool:
         return self._is_tied and not self._spec.head.linear.bias
 
+    def bits_of(self, module: str) -> Bits | None:
+        """Returns the width to which a module's matrix is quantised, if it is."""
+        if module in (self._embedding, self._head):
+            return self.vocabulary_bits
+        own = self._modules[module]
+        return self.bits if own.in_block and not own.is_router else None
+
     def num_bytes(self, ops: Ops, share: float = 1) -> int:
         """Returns the memory that the weights take once loaded, with `share` of each block."""
         total = 0.0
-        for name, (shape, has_bias, in_block) in self._modules.items():
+        for name, (shape, has_bias, in_block, is_router) in self._modules.items():
             matrix = self._matrices.get(name)
             if matrix and name == self._head and self.head_is_embedding:
                 continue
             dtype = matrix.dtype if matrix else self._vectors[f"{name}.weight"]
-            plain = ops.weight_bytes(self._narrowed(dtype))
-            bits = self.bits if in_block else None
-            if name in (self._embedding, self._head):
-                bits = self.vocabulary_bits
+            plain = ops.weight_bytes(torch.float32 if is_router else self._narrowed(dtype))
+            bits = self.bits_of(name)
             size = prod(shape) * (bytes_per_weight(bits) if matrix and bits else plain)
             if has_bias:
                 size += shape[0] * plain
@@ -116,7 +126,9 @@ class Weights:
         for module, _, rows in spec.all_parts:
             weight = self._matrices[prefix + module].select(rows, spec.columns).dense()
             bias = take_rows(self._vector(f"{prefix}{module}.bias"), rows) if has_bias else None
-            affines.append(Affine(weight.to(self._narrowed(weight.dtype)), bias))
+            # With fp32 weights, a product is in full precision even when the others are not.
+            dtype = torch.float32 if spec.role == "router" else self._narrowed(weight.dtype)
+            affines.append(Affine(weight.to(dtype), bias))
         gate = affines.pop(0) if spec.gate else None
         if len(affines) == 1:
             return affines[0], gate
@@ -131,6 +143,9 @@ class Weights:
             self._vector(f"{name}.bias") if spec.bias else None,
         )
 
+    def read_vector(self, prefix: str, spec: VectorSpec) -> Tensor:
+        return self._tensors.read(prefix + spec.name).to(torch.float32, copy=True)
+
     def _vector(self, name: str) -> Tensor:
         return self._tensors.read(name).to(self._narrowed(self._vectors[name]))
 
@@ -138,20 +153,24 @@ class Weights:
         return self._dtype if self._dtype and self._dtype.itemsize < stored.itemsize else stored
 
     def _expect(self, prefix: str, weight: WeightSpec) -> None:
+        if isinstance(weight, VectorSpec):
+            self._loose_vectors[prefix + weight.name] = (weight.length,)
+            return
         shapes: dict[str, Shape]
+        is_router = isinstance(weight, LinearSpec) and weight.role == "router"
         if isinstance(weight, NormSpec):
             shapes = {weight.module: (weight.width,)}
         else:
             shapes = {part.module: (part.height, weight.num_inputs) for part in weight.all_parts}
         for module, shape in shapes.items():
-            self._modules[prefix + module] = _Module(shape, weight.bias, bool(prefix))
+            self._modules[prefix + module] = _Module(shape, weight.bias, bool(prefix), is_router)
 
     def _tie(self) -> bool:
         """Points the embedding and the LM head at one stored matrix, and returns whether it did.
 
         A tied matrix may be stored under either name, or both. Two that differ are not tied.
         """
-        stored = self._tensors.stored_names
+        stored = self._tensors.sources
         names = [f"{module}.weight" for module in (self._embedding, self._head)]
         copies = [name for name in names if name in stored]
         if len(copies) == 1 or (copies and torch.equal(*map(self._tensors.read, copies))):
@@ -161,9 +180,9 @@ class Weights:
 
     def _open_all(self) -> None:
         """Checks every tensor's name and shape, and opens each matrix without reading it."""
-        vectors: dict[str, Shape] = {}
+        vectors = dict(self._loose_vectors)
         matrices: dict[str, tuple[Shape, bool]] = {}
-        for name, (shape, has_bias, in_block) in self._modules.items():
+        for name, (shape, has_bias, in_block, _) in self._modules.items():
             if len(shape) == 1:
                 vectors[f"{name}.weight"] = shape
             else:
@@ -182,7 +201,7 @@ class Weights:
             self._matrices[name] = self._format.open(self._tensors, name, *layout)
 
     def _check_tensors(self, expected: dict[str, Shape]) -> None:
-        stored = self._tensors.stored_names.keys()
+        stored = self._tensors.sources.keys()
         if unknown := stored - expected.keys():
             raise UnsupportedModelError(f"it has tensors of unknown purpose: {some(unknown)}")
         if missing := expected.keys() - stored:

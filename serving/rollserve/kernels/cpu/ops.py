@@ -6,7 +6,7 @@ cache is bf16, as far as the CPU has instructions for those. Sums are always fp3
 Calling an op only queues its kernel (`csrc/stream.h`). Asking for a tensor runs the queue.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -24,6 +24,7 @@ from rollserve.kernels.base import (
     Batch,
     Linear,
     NormParams,
+    Routing,
     Rows,
 )
 from rollserve.kernels.cpu.arena import Arena, huge_pages
@@ -38,7 +39,7 @@ from rollserve.kernels.cpu.packing import (
 from rollserve.kernels.quantize import Bits
 
 # In the order of the enums in kernels.h.
-_ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu")
+_ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "swiglu_oai")
 _FORMATS = (torch.float32, torch.float16, torch.bfloat16, "compressed", 8, 4)
 
 
@@ -124,6 +125,14 @@ class CpuOps:
     ) -> "PackedLinear":
         return PackedLinear(self, affine, activation, gate, bits)
 
+    def experts(
+        self,
+        layers: Sequence[tuple["PackedLinear", "PackedLinear"]],
+        routing: Routing,
+        bias: Tensor | None = None,
+    ) -> "CpuExperts":
+        return CpuExperts(self, layers, routing, bias)
+
     def norm(self, spec: NormParams) -> "CpuNorm":
         return CpuNorm(self, spec)
 
@@ -164,7 +173,7 @@ class PackedLinear:
                 [torch.zeros(width) if bias is None else bias for _, bias in parts], biases
             )
         self._ops, self._stream = ops, ops.stream
-        self._kernel = ops.kernels.Linear(
+        self.kernel = ops.kernels.Linear(
             weight=panels.numpy(),
             format=weight_format,
             width=width,
@@ -178,10 +187,34 @@ class PackedLinear:
     def __call__(
         self, x: Rows, residual: Rows | None = None, lora_delta: Rows | None = None
     ) -> Rows:
-        return self._kernel.call(self._stream, x, residual, lora_delta, self._ops.mixed_precision)
+        return self.kernel.call(self._stream, x, residual, lora_delta, self._ops.mixed_precision)
 
     def embed(self, ids: Tensor) -> Rows:
-        return self._kernel.lookup(self._stream, ids.numpy())
+        return self.kernel.lookup(self._stream, ids.numpy())
+
+
+class CpuExperts:
+    def __init__(
+        self,
+        ops: CpuOps,
+        layers: Sequence[tuple[PackedLinear, PackedLinear]],
+        routing: Routing,
+        bias: Tensor | None,
+    ) -> None:
+        self._ops = ops
+        self._kernel = ops.kernels.Experts(
+            layers=[(up.kernel, down.kernel) for up, down in layers],
+            top_k=routing.top_k,
+            is_sigmoid=routing.scoring == "sigmoid",
+            renormalise=routing.renormalise,
+            scale=routing.scale,
+            groups=routing.num_groups,
+            top_groups=routing.top_groups,
+            bias=_floats(bias),
+        )
+
+    def __call__(self, x: Rows, logits: Rows, residual: Rows | None = None) -> Rows:
+        return self._kernel.call(self._ops.stream, x, logits, residual, self._ops.mixed_precision)
 
 
 class CpuNorm:
@@ -211,6 +244,7 @@ class PagedAttention:
             scale=spec.scale,
             softcap=spec.softcap or 0,
             window=spec.window or 0,
+            sinks=_floats(spec.sinks),
         )
         self._num_kv_heads = spec.num_kv_heads
         self._dim: int = spec.head_dim + -spec.head_dim % ops.kernels.LANES

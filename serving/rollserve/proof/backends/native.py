@@ -19,7 +19,7 @@ from rollserve.engine.loop import RollingEngine
 from rollserve.engine.runner import AsyncRunner, CacheGroup
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
 from rollserve.engine.types import ModelInfo
-from rollserve.errors import StartupError
+from rollserve.errors import StartupError, UnsupportedModelError
 from rollserve.kernels.base import Ops
 from rollserve.kernels.cpu.ops import CpuOps
 from rollserve.kernels.quantize import Bits
@@ -39,6 +39,7 @@ from rollserve.proof.precision import MAX_DIVERGENCE, choose_mixed_kernels, prov
 from rollserve.proof.probes import make_probes, run_probes
 from rollserve.proof.record import Note, Proof, ProofError
 from rollserve.proof.reference import Reference, compute_reference
+from rollserve.proof.routing import MAX_MEDIAN_ERROR, median_error
 from rollserve.proof.sampling import prove_sampling
 
 
@@ -57,6 +58,7 @@ class NativeBackend:
             settings = with_step_sizes(context.settings, context.hardware.device)
             context = replace(context, settings=settings)
         with proof.step("load"):
+            self._require_kernels()
             bits = self._weight_bits(proof.attempt.kernels)
             weights = Weights(
                 context.checkpoint, self._spec, context.hardware.requested_dtype, bits
@@ -134,7 +136,12 @@ class NativeBackend:
             probes = make_probes(context.probe_tokens, max_model_len)
             alone = [run_probes(runner, [probe])[0] for probe in probes]
             exact = not isinstance(own.ops, TorchOps) and self._tp_size == 1
-            prove_batching(proof, runner, probes, alone, 0.0 if exact else tolerance(own.ops.dtype))
+            if exact:
+                prove_batching(proof, runner, probes, alone, 0)
+            elif self._spec.has_experts:
+                prove_batching(proof, runner, probes, alone, MAX_MEDIAN_ERROR, median_error)
+            else:
+                prove_batching(proof, runner, probes, alone, tolerance(own.ops.dtype))
             if own.graphs:
                 prove_graphs(proof, own, context.probe_tokens)
             elif own.graphed:
@@ -163,6 +170,12 @@ class NativeBackend:
             runner.allocate(groups)
             step = partial(run_largest_step, runner, len(groups), limits, self._spec.vocab_size)
             return memory.peak_memory(step, device)
+
+    def _require_kernels(self) -> None:
+        """Declines, on a GPU, a model that has layers for which only the CPU has kernels."""
+        lacking = sorted(filter(None, {layer.lacks_on_gpu for layer in self._spec.layer_kinds}))
+        if lacking and self._hardware.device.type == "cuda":
+            raise UnsupportedModelError(f"there are no GPU kernels for its {' and '.join(lacking)}")
 
     def _weight_bits(self, kernels: str) -> Bits | None:
         """Returns the width to which these kernels quantise the weights, if they do."""
@@ -219,6 +232,7 @@ class NativeBackend:
             proof.note(result, detail)
         if reference is None:
             return
+        probe = reference.probe
         config, count = reference.checkpoint.config, len(reference.checkpoint.spec.blocks)
         on_ranks = f" on {self._tp_size} ranks" if self._group else ""
         detail = f"{count} layers{on_ranks} against {reference.author}"

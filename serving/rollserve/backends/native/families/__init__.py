@@ -3,7 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rollserve.backends.native.families import gemma, gpt2, llama, megatron, mpt, olmo2, opt
+from rollserve.backends.native.families import (
+    gemma,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    megatron,
+    moe,
+    mpt,
+    olmo2,
+    opt,
+)
 from rollserve.backends.native.families.base import Config, Family, as_written
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.backends.reference_config import ReferenceConfig
@@ -12,7 +23,7 @@ from rollserve.weights.formats import format_of
 
 FAMILIES = {
     model_type: family
-    for module in (gemma, gpt2, llama, megatron, mpt, olmo2, opt)
+    for module in (gemma, gpt2, gpt_oss, granite, llama, megatron, moe, mpt, olmo2, opt)
     for family in module.FAMILIES
     for model_type in (family.name, *family.old_model_types)
 }

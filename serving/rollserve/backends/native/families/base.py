@@ -68,3 +68,4 @@ class Family:
     describe: Callable[[Config], ModelSpec]
     reference_config: Callable[[Config], ReferenceConfig] = as_written
     old_model_types: tuple[str, ...] = ()
+    expert_size_key: str | None = None  # by which the proof makes the experts smaller

@@ -7,6 +7,7 @@ from rollserve.backends.native.blocks import BlockSpec, Branch, Parallel, Sequen
 from rollserve.backends.native.families.base import Config, Family
 from rollserve.backends.native.families.rope import read_rope
 from rollserve.backends.native.layers.attention import AttentionSpec
+from rollserve.backends.native.layers.base import LayerSpec
 from rollserve.backends.native.layers.mlp import MlpSpec
 from rollserve.backends.native.layers.weight_specs import NormSpec
 from rollserve.backends.native.spec import EmbeddingSpec, LmHeadSpec, ModelSpec, matrix
@@ -48,7 +49,7 @@ def llama_mlp(config: Config) -> MlpSpec:
     )
 
 
-def llama_block(norm: NormSpec, attention: AttentionSpec, mlp: MlpSpec) -> BlockSpec:
+def llama_block(norm: NormSpec, attention: AttentionSpec, mlp: LayerSpec) -> BlockSpec:
     return Sequential(
         Branch(norm.named("input_layernorm"), attention),
         Branch(norm.named("post_attention_layernorm"), mlp),
@@ -118,6 +119,25 @@ def mistral(config: Config) -> ModelSpec:
     return _like_llama(config, with_windows(config, llama_attention(config)))
 
 
+def smollm3(config: Config) -> ModelSpec:
+    """SmolLM3, in which every fourth layer has no positions."""
+    config = config.with_defaults(
+        num_key_value_heads=4,
+        rope_theta=2e6,
+        max_position_embeddings=32768,
+        tie_word_embeddings=True,
+    )
+    config.require("use_sliding_window", False)
+    for kind in config.get("layer_types", default=()):
+        Config({"layer_types": kind}).require("layer_types", "full_attention")
+    indices, attention = range(config.get("num_hidden_layers")), llama_attention(config)
+    period = config.get("no_rope_layer_interval", default=4)
+    # Despite its name, the list has 1 for the layers that have RoPE.
+    has_rope = config.get("no_rope_layers", default=[(index + 1) % period for index in indices])
+    without = replace(attention, rope=None)
+    return _like_llama(config, [attention if has_rope[index] else without for index in indices])
+
+
 def _qwen(config: Config, attention: AttentionSpec, mlp: MlpSpec) -> ModelSpec:
     if not config.get("use_sliding_window", default=False):
         return _like_llama(config, [attention] * config.get("num_hidden_layers"), mlp)
@@ -181,6 +201,7 @@ def starcoder2(config: Config) -> ModelSpec:
 FAMILIES = (
     Family("llama", ("LlamaForCausalLM", "LLaMAForCausalLM"), llama),
     Family("mistral", ("MistralForCausalLM",), mistral),
+    Family("smollm3", ("SmolLM3ForCausalLM",), smollm3),
     Family("qwen2", ("Qwen2ForCausalLM",), qwen2),
     Family("qwen3", ("Qwen3ForCausalLM",), qwen3),
     Family("phi", ("PhiForCausalLM",), phi),

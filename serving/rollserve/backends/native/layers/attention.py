@@ -4,9 +4,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from torch import Tensor
+
 from rollserve.backends.native.layers.base import ForwardContext, LayerSpec, Loader, Synthetic
 from rollserve.backends.native.layers.positions import Alibi, Dynamic, Long, Rope
-from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec, Part, WeightSpec
+from rollserve.backends.native.layers.weight_specs import (
+    LinearSpec,
+    NormSpec,
+    Part,
+    VectorSpec,
+    WeightSpec,
+)
 from rollserve.backends.native.shard import WHOLE, Shard
 from rollserve.engine.runner import PagedCache
 from rollserve.kernels.base import BLOCK_SIZE, AttentionParams, Batch, Ops, Rotary, Rows, Span
@@ -33,6 +41,11 @@ class AttentionSpec(LayerSpec):
     # For each head by itself, or for all of them at once, as its width says.
     q_norm: NormSpec | None = None
     k_norm: NormSpec | None = None
+    sinks: VectorSpec | None = None
+
+    @property
+    def lacks_on_gpu(self) -> str | None:
+        return "attention sinks" if self.sinks else None
 
     @property
     def cache(self) -> PagedCache:
@@ -53,8 +66,8 @@ class AttentionSpec(LayerSpec):
         return 2 * len(kv_heads) * self.head_dim * min(length, self.window or length)
 
     def weights(self, shard: Shard) -> list[WeightSpec]:
-        norms = filter(None, (self.q_norm, self.k_norm))
-        return [self.qkv_linear(shard), self.out_linear(shard), *norms]
+        others = filter(None, (self.q_norm, self.k_norm, self.sinks))
+        return [self.qkv_linear(shard), self.out_linear(shard), *others]
 
     def build(self, loader: Loader) -> "Attention":
         return Attention(self, loader)
@@ -98,7 +111,9 @@ class AttentionSpec(LayerSpec):
             split_inputs=None if self._is_replicated else self._rows_of(heads),
         )
 
-    def params(self, shard: Shard, ops: Ops, rotary: Rotary | None) -> AttentionParams:
+    def params(
+        self, shard: Shard, ops: Ops, rotary: Rotary | None, sinks: Tensor | None
+    ) -> AttentionParams:
         """Returns the parameters of this rank's attention op, without the norms' weights."""
         heads, kv_heads = self._heads_of(shard)
         slopes = self.alibi.slopes(self.num_heads)[list(heads)] if self.alibi else None
@@ -113,6 +128,7 @@ class AttentionSpec(LayerSpec):
             window=self.window,
             softcap=self.softcap,
             clip=self.clip_qkv,
+            sinks=None if sinks is None else sinks[list(heads)],
         )
 
     def kernel_checks(self) -> Mapping[str, Callable[[Synthetic], list[Rows]]]:
@@ -132,8 +148,10 @@ class AttentionSpec(LayerSpec):
 
 class Attention:
     def __init__(self, spec: AttentionSpec, loader: Loader) -> None:
+        rotary = loader.rotary(spec.rope) if spec.rope else None
+        sinks = loader.vector(spec.sinks) if spec.sinks else None
         params = replace(
-            spec.params(loader.shard, loader.ops, loader.rotary(spec.rope) if spec.rope else None),
+            spec.params(loader.shard, loader.ops, rotary, sinks),
             query_norm=loader.norm_params(spec.q_norm) if spec.q_norm else None,
             key_norm=loader.norm_params(spec.k_norm) if spec.k_norm else None,
         )
@@ -170,8 +188,9 @@ def _cases(ops: Ops) -> Iterator[_Case]:
 
 def _run_kernel(spec: AttentionSpec, synthetic: Synthetic) -> Iterator[Rows]:
     ops, width = synthetic.ops, spec.qkv_linear(WHOLE).num_outputs
+    rotary = spec.rope.table([256], ops.device) if spec.rope else None
     params = replace(
-        spec.params(WHOLE, ops, spec.rope.table([256], ops.device) if spec.rope else None),
+        spec.params(WHOLE, ops, rotary, synthetic.vector(spec.num_heads) if spec.sinks else None),
         query_norm=synthetic.norm_params(spec.q_norm) if spec.q_norm else None,
         key_norm=synthetic.norm_params(spec.k_norm) if spec.k_norm else None,
     )

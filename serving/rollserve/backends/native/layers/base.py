@@ -8,10 +8,15 @@ from typing import Protocol
 from torch import Tensor
 
 from rollserve.backends.native.layers.positions import Rope
-from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec, WeightSpec
+from rollserve.backends.native.layers.weight_specs import (
+    LinearSpec,
+    NormSpec,
+    VectorSpec,
+    WeightSpec,
+)
 from rollserve.backends.native.shard import Shard
 from rollserve.engine.runner import PagedCache
-from rollserve.kernels.base import Attention, Batch, Norm, NormParams, Ops, Rotary, Rows
+from rollserve.kernels.base import Attention, Batch, Linear, Norm, NormParams, Ops, Rotary, Rows
 
 
 class LoraDeltas(Protocol):
@@ -63,6 +68,11 @@ class Loader(Protocol):
     def linear(self, spec: LinearSpec) -> Layer:
         """Returns a linear layer, with its LoRA deltas and its all-reduce."""
 
+    def linear_op(self, spec: LinearSpec) -> Linear:
+        """Returns the bare op, without either."""
+
+    def vector(self, spec: VectorSpec) -> Tensor: ...
+
     def norm(self, spec: NormSpec) -> Norm: ...
 
     def norm_params(self, spec: NormSpec) -> NormParams: ...
@@ -81,6 +91,10 @@ class Synthetic(Protocol):
 
     def norm_params(self, spec: NormSpec) -> NormParams: ...
 
+    def linear(self, spec: LinearSpec) -> Linear: ...
+
+    def vector(self, length: int) -> Tensor: ...
+
     def inputs(self, num_rows: int, width: int) -> Rows: ...
 
 
@@ -92,6 +106,11 @@ class LayerSpec(ABC):
 
     @property
     def cache(self) -> PagedCache | None:
+        return None
+
+    @property
+    def lacks_on_gpu(self) -> str | None:
+        """Names what it has that the Triton kernels do not compute, if there is anything."""
         return None
 
     @property

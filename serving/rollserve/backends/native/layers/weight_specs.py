@@ -32,6 +32,8 @@ class LinearSpec:
     activation: Activation | None = None
     gate: Part | None = None  # with one, the result is activation(gate(x)) * parts(x)
     split_inputs: range | None = None  # this rank's, if the ranks' results have to be summed
+    # Only dense ones take LoRA. A router is never rounded, as that would change its choices.
+    role: Literal["dense", "expert", "router"] = "dense"
 
     @property
     def all_parts(self) -> tuple[Part, ...]:
@@ -60,4 +62,12 @@ class NormSpec:
         return replace(self, module=module, width=width or self.width)
 
 
-WeightSpec = LinearSpec | NormSpec
+@dataclass(frozen=True)
+class VectorSpec:
+    """A tensor that is no module's weight or bias. It is used in fp32."""
+
+    name: str
+    length: int
+
+
+WeightSpec = LinearSpec | NormSpec | VectorSpec

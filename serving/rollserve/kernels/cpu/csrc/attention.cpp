@@ -110,7 +110,8 @@ void write_output(const AttentionArgs& a, const Query& query, const Softmax& sof
                   const float* mixed) {
   const int64_t head_dim = a.cache.head_dim;
   float* out = a.out + (query.token * a.heads + query.head) * head_dim;
-  const float inverse = 1 / reduce(softmax.total, std::plus<>());
+  const float sink = a.sinks ? exp(splat(a.sinks[query.head] - softmax.top))[0] : 0;
+  const float inverse = 1 / (reduce(softmax.total, std::plus<>()) + sink);
   for (int64_t d = 0; d < head_dim; d += kLanes) {
     store_first(out + d, load(mixed + d) * inverse, head_dim - d);
   }

@@ -140,23 +140,25 @@ struct Linear {
     }
   }
 
+  // Returns the kernel's arguments, but for those that differ from call to call.
+  LinearArgs args() const {
+    return {nullptr, panels(), data_or_null(bias), Activation(activation), gated, nullptr, nullptr,
+            0,       width};
+  }
+
   Rows call(Stream& stream, const Rows& x, const Rows* residual, const Rows* lora_delta,
             bool mixed_precision) const {
     REQUIRE(x.width == depth);
     REQUIRE(!lora_delta ||
             (lora_delta->count == x.count && lora_delta->width == width * (gated ? 2 : 1)));
     const Rows out = stream.output(x.count, width);
-    const LinearArgs args{stream.hold(x),
-                          panels(),
-                          data_or_null(bias),
-                          Activation(activation),
-                          gated,
-                          hold_residual(stream, residual, out),
-                          out.data(),
-                          x.count,
-                          width,
-                          lora_delta ? stream.hold(*lora_delta) : nullptr,
-                          mixed_precision};
+    LinearArgs args = this->args();
+    args.x = stream.hold(x);
+    args.residual = hold_residual(stream, residual, out);
+    args.out = out.data();
+    args.rows = x.count;
+    args.lora_delta = lora_delta ? stream.hold(*lora_delta) : nullptr;
+    args.mixed_precision = mixed_precision;
     stream.add([args, op = *this] { linear(args); });
     return out;
   }
@@ -170,6 +172,58 @@ struct Linear {
     });
     return out;
   }
+};
+
+class Experts {
+ public:
+  using Layers = std::vector<std::tuple<Linear, Linear>>;
+
+  Experts(const Layers& layers, int64_t top_k, bool is_sigmoid, bool renormalise, float scale,
+          int64_t groups, int64_t top_groups, MaybeFloats<1> bias)
+      : routing_{top_k, is_sigmoid, renormalise, scale, groups, top_groups, data_or_null(bias)} {
+    const int64_t count = layers.size();
+    REQUIRE(count > 0 && groups > 0 && count % groups == 0 && (!bias || dim(*bias, 0) == count));
+    REQUIRE(top_groups == groups || (top_groups < groups && count >= 2 * groups));
+    REQUIRE(top_k > 0 && top_k <= count / groups * top_groups);
+    const auto& [first_up, first_down] = layers[0];
+    std::vector<Expert> experts;
+    for (const auto& [up, down] : layers) {
+      REQUIRE(up.depth == first_down.width && up.width == first_up.width);
+      REQUIRE(down.depth == first_up.width && down.width == first_down.width);
+      REQUIRE(up.gated == first_up.gated && down.gated == first_down.gated);
+      experts.push_back({up.args(), down.args()});
+    }
+    arrays_ = std::make_shared<Arrays>(Arrays{layers, bias, std::move(experts)});
+  }
+
+  Rows call(Stream& stream, const Rows& x, const Rows& logits, const Rows* residual,
+            bool mixed_precision) const {
+    const std::vector<Expert>& experts = arrays_->experts;
+    REQUIRE(x.width == experts[0].down.width);
+    REQUIRE(logits.count == x.count && logits.width == int64_t(experts.size()));
+    const Rows out = stream.output(x.count, x.width);
+    const ExpertsArgs args{stream.hold(x),
+                           stream.hold(logits),
+                           hold_residual(stream, residual, out),
+                           out.data(),
+                           x.count,
+                           experts.data(),
+                           logits.width,
+                           routing_,
+                           mixed_precision};
+    stream.add([args, op = *this] { mixture_of_experts(args); });
+    return out;
+  }
+
+ private:
+  // These are shared, since every queued kernel would otherwise copy hundreds of references.
+  struct Arrays {
+    Layers layers;
+    MaybeFloats<1> bias;
+    std::vector<Expert> experts;
+  };
+  std::shared_ptr<const Arrays> arrays_;
+  Routing routing_;
 };
 
 struct Norm {
@@ -234,6 +288,7 @@ struct Attention {
   bool alibi_in_bf16;
   float scale, softcap;
   int32_t window;
+  MaybeFloats<1> sinks;
 
   Cache cache() const {
     const Cache cache{pages.data(), dim(pages, 1), head_dim, is_bf16, round_up(head_dim, kLanes)};
@@ -261,6 +316,7 @@ struct Attention {
       REQUIRE(!op.cos_sin || extents->rope_rows <= dim(*op.cos_sin, 0));
     });
     REQUIRE(!alibi_slopes || dim(*alibi_slopes, 0) == heads);
+    REQUIRE(!sinks || dim(*sinks, 0) == heads);
     const Rows out = stream.output(tokens, heads * head_dim);
     const WriteArgs write{stream.hold(qkv),
                           cache,
@@ -287,7 +343,8 @@ struct Attention {
                              out.data(),
                              sequences,
                              max_blocks,
-                             heads};
+                             heads,
+                             data_or_null(sinks)};
     stream.add([write, read, batch, op = *this] {
       rotate_and_cache(write);
       attention(read);
@@ -417,6 +474,13 @@ EXPANDED_MODULE(MODULE_NAME, m) {
       .def("call", &Linear::call, "stream"_a, "x"_a, "residual"_a.none(), "lora_delta"_a.none(),
            "mixed_precision"_a)
       .def("lookup", &Linear::lookup);
+  nb::class_<Experts>(m, "Experts")
+      .def(nb::init<const Experts::Layers&, int64_t, bool, bool, float, int64_t, int64_t,
+                    MaybeFloats<1>>(),
+           "layers"_a, "top_k"_a, "is_sigmoid"_a, "renormalise"_a, "scale"_a, "groups"_a,
+           "top_groups"_a, "bias"_a.none())
+      .def("call", &Experts::call, "stream"_a, "x"_a, "logits"_a, "residual"_a.none(),
+           "mixed_precision"_a);
   nb::class_<Norm>(m, "Norm")
       .def(nb::init<Floats<1>, MaybeFloats<1>, float, bool>(), "weight"_a, "bias"_a.none(), "eps"_a,
            "centre"_a)
@@ -425,10 +489,11 @@ EXPANDED_MODULE(MODULE_NAME, m) {
       .def(
           nb::init<Array<uint32_t, 3>, bool, int64_t, int64_t, float, optional<Norm>,
                    optional<Norm>, MaybeFloats<3>, bool, MaybeFloats<1>, bool, float, float,
-                   int32_t>(),
+                   int32_t, MaybeFloats<1>>(),
           // Without noconvert, nanobind would copy a strided array, and we would write to the copy.
           "pages"_a.noconvert(), "is_bf16"_a, "heads"_a, "head_dim"_a, "clip"_a,
           "query_norm"_a.none(), "key_norm"_a.none(), "cos_sin"_a.none(), "interleaved"_a,
-          "alibi_slopes"_a.none(), "alibi_in_bf16"_a, "scale"_a, "softcap"_a, "window"_a)
+          "alibi_slopes"_a.none(), "alibi_in_bf16"_a, "scale"_a, "softcap"_a, "window"_a,
+          "sinks"_a.none())
       .def("call", &Attention::call);
 }

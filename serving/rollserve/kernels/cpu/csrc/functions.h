@@ -53,6 +53,8 @@ ALWAYS_INLINE Vec normal_cdf(Vec x) {
   return x < 0.f ? tail : 1.f - tail;
 }
 
+constexpr float kSwigluLimit = 7;
+
 ALWAYS_INLINE Vec activate(Vec x, Activation activation) {
   switch (activation) {
     case Activation::kSilu:
@@ -63,10 +65,21 @@ ALWAYS_INLINE Vec activate(Vec x, Activation activation) {
       return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
     case Activation::kRelu:
       return x < 0.f ? Vec{} : x;
+    case Activation::kSwigluOai:
+      x = x > kSwigluLimit ? splat(kSwigluLimit) : x;
+      return x * sigmoid(1.702f * x);
     case Activation::kNone:
       break;
   }
   return x;
+}
+
+ALWAYS_INLINE Vec gated(Vec gate, Vec value, Activation activation) {
+  if (activation == Activation::kSwigluOai) {
+    value = value > kSwigluLimit ? splat(kSwigluLimit) : value;
+    value = (value < -kSwigluLimit ? splat(-kSwigluLimit) : value) + 1.f;
+  }
+  return activate(gate, activation) * value;
 }
 
 }  // namespace rollserve

@@ -6,7 +6,7 @@
 namespace rollserve {
 
 // Numbered as in ops.py.
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSwigluOai };
 enum class Format { kFp32, kFp16, kBf16, kCompressed, kInt8, kInt4 };
 
 constexpr bool is_integer(Format format) { return format >= Format::kInt8; }
@@ -49,9 +49,42 @@ struct LinearArgs {
   const float* lora_delta = nullptr;
   // Whether to round x to bf16 or to 8 bits, like the weights, if this CPU then multiplies faster.
   bool mixed_precision = false;
+  // To compute only some of the outputs: the panels are cut into `pieces` runs, and this is one.
+  int64_t piece = 0, pieces = 1;
+
+  int64_t first_panel() const { return weight.count * piece / pieces; }
+  int64_t num_panels() const { return weight.count * (piece + 1) / pieces - first_panel(); }
 };
 
 void linear(const LinearArgs& args);
+
+// As `Routing` in base.py.
+struct Routing {
+  int64_t top_k;
+  bool is_sigmoid, renormalise;
+  float scale;
+  int64_t groups, top_groups;
+  const float* bias;  // [experts], or null
+};
+
+// An expert's two linear layers, each without its rows, inputs and outputs.
+struct Expert {
+  LinearArgs up, down;
+};
+
+struct ExpertsArgs {
+  const float* x;         // [rows, width]
+  const float* logits;    // [rows, count]
+  const float* residual;  // [rows, width], or null
+  float* out;             // [rows, width]
+  int64_t rows;
+  const Expert* experts;  // [count], all of one shape
+  int64_t count;
+  Routing routing;
+  bool mixed_precision;
+};
+
+void mixture_of_experts(const ExpertsArgs& args);
 
 // bf16 weights are compressed where that has been measured to pay: with AVX2 and nothing later.
 #if defined(__AVX2__) && !defined(__AVX512F__)
@@ -133,6 +166,7 @@ struct AttentionArgs {
   int32_t window;  // or 0
   float* out;      // [tokens, heads, head_dim]
   int64_t sequences, max_blocks, heads;
+  const float* sinks = nullptr;  // [heads], or null
 };
 
 void attention(const AttentionArgs& args);

@@ -195,14 +195,14 @@ void multiply_int(const Job& job, const GroupScale* scales) {
 }  // namespace
 
 void multiply_on_amx(const LinearArgs& a, const RoundedRows& x, const GroupScale* scales) {
-  const int64_t panels = a.weight.count;
+  const int64_t panels = a.num_panels();
   const int64_t most = std::clamp<int64_t>(kBlockBytes / x.tile_bytes() / 2, 1, kMaxTiles / 2);
   const Split blocks(ceil_div(x.tiles.count, 2), most);  // of pairs of tiles
   parallel_for(blocks.count * panels, [&](int64_t index) {
     const int64_t first_tile = 2 * blocks.start(index / panels);
     const int64_t tiles = std::min(2 * blocks.length, x.tiles.count - first_tile);
     PanelRow sums[kMaxTiles * amx::kMaxRows];
-    const Job job{a, x, index % panels, first_tile, tiles, sums};
+    const Job job{a, x, a.first_panel() + index % panels, first_tile, tiles, sums};
     amx::configure(x.tiles.length, x.slab_bytes / 4);
     scales ? multiply_int(job, scales) : multiply_bf16(job);
   });

@@ -44,7 +44,7 @@ inline void epilogue(const LinearArgs& a, int64_t row, int64_t panel, Vec first,
     second += a.gated ? load_first(lora_delta + a.width + column, count)
                       : load_first(lora_delta + column + kLanes, count - kLanes);
   }
-  if (a.gated) return put(panel * kLanes, activate(first, a.activation) * second);
+  if (a.gated) return put(panel * kLanes, gated(first, second, a.activation));
   put(panel * kPanelWidth, activate(first, a.activation));
   put(panel * kPanelWidth + kLanes, activate(second, a.activation));
 }
@@ -75,14 +75,14 @@ inline int64_t panels_per_job(int64_t panels, int64_t most) {
 // whose rows are Split(a.rows, kTileRows). A job is a block of such tiles, on the same panels.
 template <class Multiply>
 void multiply_all(const LinearArgs& a, const Multiply& multiply) {
-  const int64_t panels = a.weight.count, bytes = a.weight.panel_bytes;
+  const int64_t base = a.first_panel(), panels = a.num_panels(), bytes = a.weight.panel_bytes;
   if (a.rows > 0 && most_panels(a.rows) > 1) {
     const int64_t each = panels_per_job(panels, most_panels(a.rows));
     return parallel_for(ceil_div(panels, each), [&](int64_t job) {
       with_constant<kTileSums / 4>(a.rows, [&](auto rows) {
         const int64_t count = std::min(each, panels - job * each);
         with_constant<most_panels(decltype(rows)::value)>(count, [&](auto count) {
-          multiply(rows, count, 0, job * each, Prefetch{16 * kCacheLine, 1});
+          multiply(rows, count, 0, base + job * each, Prefetch{16 * kCacheLine, 1});
         });
       });
     });
@@ -94,8 +94,8 @@ void multiply_all(const LinearArgs& a, const Multiply& multiply) {
       // Only the first tile waits for memory, so each fetches its share of the next panel.
       const Prefetch share{bytes + t * bytes / count, count, t == 0};
       with_constant<kTileRows>(tiles.size(first + t), [&](auto rows) {
-        multiply(rows, std::integral_constant<int, 1>{}, tiles.start(first + t), job % panels,
-                 share);
+        multiply(rows, std::integral_constant<int, 1>{}, tiles.start(first + t),
+                 base + job % panels, share);
       });
     }
   });

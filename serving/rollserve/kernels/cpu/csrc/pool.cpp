@@ -71,6 +71,7 @@ void keep_to([[maybe_unused]] const std::vector<int>& cpus) {
 }
 
 thread_local std::optional<std::vector<int64_t>> job_counts;
+thread_local bool is_in_job = false;
 
 using GompParallel = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
 
@@ -125,10 +126,12 @@ class Pool {
   // The task is read only after a claim, because an unfinished job is what keeps it in place.
   void drain(int home) {
     int64_t done = 0;
+    is_in_job = true;
     for (size_t i = 0; i < shares_.size(); ++i) {
       Share& share = shares_[(home + i) % shares_.size()];
       for (int32_t job; (job = share.claim(i == 0)) >= 0; ++done) attempt(job);
     }
+    is_in_job = false;
     if (done) unfinished_ -= done;
   }
 
@@ -186,7 +189,7 @@ void set_threads(int count, uintptr_t gomp_parallel, const std::vector<std::vect
   pool().resize(count, reinterpret_cast<GompParallel>(gomp_parallel), cpus);
 }
 
-int num_threads() { return pool().size(); }
+int num_threads() { return is_in_job ? 1 : pool().size(); }
 
 std::vector<int64_t> count_jobs(bool on) {
   const std::vector<int64_t> counts = job_counts.value_or(std::vector<int64_t>());
@@ -196,6 +199,10 @@ std::vector<int64_t> count_jobs(bool on) {
 }
 
 void run_jobs(int64_t count, void (*call)(const void*, int64_t), const void* context) {
+  if (is_in_job) {
+    for (int64_t job = 0; job < count; ++job) call(context, job);
+    return;
+  }
   if (job_counts) job_counts->push_back(count);
   if (count == 1) return call(context, 0);
   pool().run(count, call, context);

@@ -13,6 +13,8 @@ namespace rollserve {
 // node's.
 void set_threads(int count, uintptr_t gomp_parallel,
                  const std::vector<std::vector<int>>& cpus = {});
+
+// The threads that a parallel loop would have. Within a job that is one: the job runs it in order.
 int num_threads();
 
 // Starts or stops counting, and returns how many jobs each parallel loop has had since it started.
