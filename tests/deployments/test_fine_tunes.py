@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's advice 
 
 def train(model, config, folder):
     """Saves an adapter whose every trainable weight has moved, and returns the adapted model."""
+    torch.manual_seed(0)  # peft draws its first weights from this
     model = peft.get_peft_model(model, config)
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollserve.backends.native.state_spans import StateTracker
 from rollserve.engine.cache.block_pool import NO_SALT, BlockPool, CacheSalt
 from rollserve.engine.cache.manager import most_blocks_held
-from rollserve.engine.runner import CacheGroup, PagedCache
+from rollserve.engine.runner import RECURRENT, CacheGroup, PagedCache
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
 
 BLOCK = 4
@@ -31,7 +32,8 @@ class Case:
 # Two tokens only, so that prefixes often coincide.
 CASES = st.builds(
     Case,
-    tokens=st.lists(st.integers(0, 1), min_size=1, max_size=20),
+    tokens=st.lists(st.integers(0, 1), min_size=1, max_size=20)
+    | st.lists(st.integers(0, 1), max_size=8).map(lambda end: [0] * 12 + end),
     remaining=st.integers(1, 12),
     arrives=st.integers(0, 15),
     cancelled=st.none() | st.integers(0, 40),
@@ -47,15 +49,17 @@ GROUPS = st.builds(
 )
 
 
-def with_room_for_one(config):
+def with_room_for_one(config, num_states):
     def least(kind):
         return most_blocks_held(kind, 32, config.token_budget, BLOCK)
 
     groups = [CacheGroup(spare + least(kind), kind) for spare, kind in config.cache_groups]
-    return replace(config, cache_groups=groups)
+    return replace(
+        config, cache_groups=groups + [CacheGroup(num_states, RECURRENT)] * bool(num_states)
+    )
 
 
-CONFIGS = st.builds(
+PAGED = st.builds(
     SchedulerConfig,
     cache_groups=st.lists(GROUPS, min_size=1, max_size=3),
     block_size=st.just(BLOCK),
@@ -65,7 +69,8 @@ CONFIGS = st.builds(
     long_rope_after=st.none() | st.integers(1, 30),
     draft_budget=st.integers(0, 20),
     score_budget=st.integers(1, 20),
-).map(with_room_for_one)
+)
+CONFIGS = st.builds(with_room_for_one, PAGED, st.just(0) | st.integers(1, 12))
 
 
 def run_on_cache(cache, group, window, plan, live, long_rope_after):
@@ -100,10 +105,39 @@ def run_on_cache(cache, group, window, plan, live, long_rope_after):
             assert cache.get(slot(chunk, position)) == content(chunk, position)
 
 
-@settings(max_examples=600)
+def run_on_states(states, tracker, plan, live):
+    """A slot has the tokens that its state has seen, and the draft tokens that it has kept."""
+    rows = [(chunk, token) for chunk in plan for token in chunk.token_ids]
+    written = [s for c in plan for s in (c.state.slot, *(slot for _, slot in c.state.snapshots))]
+    assert len(set(written)) == len(written), "two states share a slot"
+    assert not {c.state.slot for c in plan} & {c.state.restore_from for c in plan}
+    for row, length, slot, source, replayed, committed, *saves in tracker.spans_of(plan).tolist():
+        chunk, (owner, num_shared) = rows[row][0], live[rows[row][0].sequence_id].salt
+
+        def state(tokens, drafts=(), chunk=chunk, owner=owner, num_shared=num_shared):
+            return tokens, list(drafts), chunk.long_rope, owner if len(tokens) > num_shared else b""
+
+        seen, kept, *_ = found = states[source] if source >= 0 else state([])
+        assert found == state(seen, kept)
+        assert seen + kept[:replayed] == live[chunk.sequence_id].tokens[: chunk.start]
+        seen, own = seen + kept[:replayed], list(chunk.token_ids)
+        assert committed == length - chunk.num_drafted
+        states[slot] = state(seen + own[:committed], own[committed:])
+        for after, into in zip(saves[::2], saves[1::2], strict=True):
+            assert 0 <= after <= committed
+            if after:
+                states[into] = state(seen + own[:after])
+    assert all(start > c.start for c in plan for start, _ in c.state.snapshots)
+
+
+@settings(max_examples=800)
 @given(CONFIGS, st.lists(CASES, max_size=14), st.sets(st.integers(0, 30), max_size=2))
 def test_no_leak_no_double_use_and_no_starvation(config, cases, failing_steps):
-    scheduler, cache, live = Scheduler(config), {}, {}
+    scheduler, cache, live, tracker = Scheduler(config), {}, {}, StateTracker()
+    paged, states = (
+        [group for group in config.cache_groups if group.kind != RECURRENT],
+        scheduler.cache.states,
+    )
     # The oldest sequence gains a token in every step, which bounds the whole run.
     for step in range(
         16 + 32 * (len(cases) * (2 if config.long_rope_after else 1) + len(failing_steps))
@@ -127,7 +161,7 @@ def test_no_leak_no_double_use_and_no_starvation(config, cases, failing_steps):
         assert len(plan) <= config.max_batch_size
         assert sum(len(chunk.token_ids) for chunk in plan) <= config.token_budget
         assert sum(chunk.num_scored for chunk in plan) <= config.score_budget + len(plan) + 2
-        for group, (num_blocks, kind) in enumerate(config.cache_groups):
+        for group, (num_blocks, kind) in enumerate(paged):
             held = set()
             for chunk in plan:
                 first = scheduler._running[chunk.sequence_id].num_released[group]
@@ -139,8 +173,10 @@ def test_no_leak_no_double_use_and_no_starvation(config, cases, failing_steps):
             cache.clear()
             scheduler.rewind()
             continue
-        for group, (_, kind) in enumerate(config.cache_groups):
+        for group, (_, kind) in enumerate(paged):
             run_on_cache(cache, group, kind.window, plan, live, config.long_rope_after)
+        if states and plan:
+            run_on_states(cache, tracker, plan, live)
         for chunk in (chunk for chunk in plan if chunk.samples):
             case = live[chunk.sequence_id]
             for guess in [*case.guess[: chunk.num_drafted], None]:
@@ -155,7 +191,9 @@ def test_no_leak_no_double_use_and_no_starvation(config, cases, failing_steps):
                 del live[chunk.sequence_id]
                 scheduler.remove(chunk.sequence_id)
     assert not live
-    for pool, (num_blocks, _) in zip(scheduler.cache.pools, config.cache_groups, strict=True):
+    scheduler.schedule()  # which lets go of the last step's snapshots
+    pools = scheduler.cache.pools + ([states.pool] if states else [])
+    for pool, (num_blocks, _) in zip(pools, config.cache_groups, strict=True):
         assert sorted(pool.take(num_blocks)) == list(range(num_blocks))
 
 
@@ -347,3 +385,20 @@ def test_long_prompts_do_not_evict_the_windows_from_which_chats_and_shared_promp
     chats = [[7] * 100 + [user] * 300 for user in range(10, 18)]
     assert list(map(skipped, chats))[2:] == [100] * 6
     assert [skipped([*chat, 1, 2, 3]) for chat in chats] == [400] * 8
+
+
+def test_a_state_is_hit_by_a_chats_next_turn_by_other_replies_and_where_prompts_part():
+    stepper = Stepper(SchedulerConfig([CacheGroup(999), CacheGroup(16, RECURRENT)], BLOCK, 8, 500))
+
+    def skipped(prompt, replies=1):
+        for _ in range(replies):
+            stepper.add("request", prompt, 3)
+        starts = [chunk.start for chunk in stepper.step()]
+        while stepper.remaining:
+            stepper.step()
+        return starts
+
+    chats = [[7] * 100 + [user] * 100 for user in range(10, 14)]
+    assert list(map(skipped, chats)) == [[0], [0], [100], [100]]
+    assert skipped([*chats[0][:-4], 1, 2, 3]) == [192]
+    assert skipped([8] * 100, replies=3) == [0, 92, 92]

@@ -72,9 +72,20 @@ def test_the_options_that_change_the_mathematics(tiny_llama, tmp_path, kernels):
     assert_matches(native_runner(tiny_llama, make_ops(kernels)), folders, oracles)
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "gpt_oss"])
-def test_the_dense_matrices_of_a_mixture_of_experts(family, tmp_path):
-    base, targets = tiny.save(family, tmp_path / "base"), ["q_proj", "o_proj"]
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("granitemoe", "q_proj o_proj"),
+        ("mixtral", "q_proj o_proj"),
+        ("gpt_oss", "q_proj o_proj"),
+        ("llama4", "k_proj up_proj down_proj"),
+        ("deepseek_v3", "q_a_proj q_b_proj kv_a_proj_with_mqa o_proj"),
+        ("qwen3_5", "q_proj v_proj in_proj_qkv in_proj_z in_proj_a in_proj_b out_proj"),
+        ("nemotron_h", "in_proj q_proj"),
+    ],
+)
+def test_the_dense_matrices_beside_experts_states_and_latents(family, targets, tmp_path):
+    base, targets = tiny.save(family, tmp_path / "base"), targets.split()
     oracles = [save_adapter(base, tmp_path, target_modules=targets), tiny.Oracle(base)]
     trace, alone = assert_matches(native_runner(base, make_ops()), [tmp_path, None], oracles)
     np.testing.assert_array_equal(trace.logits, alone)

@@ -79,7 +79,7 @@ def test_what_does_not_add_up_is_declined(tmp_path, family, config, tensors, mes
 def test_the_proof_needs_only_a_few_units_of_each_expert(family, tmp_path):
     sizes = {"intermediate_size": 20 * EXPERT_SIZE, "moe_intermediate_size": 20 * EXPERT_SIZE}
     whole = Checkpoint(tiny.save(family, tmp_path, **sizes))
-    sliced = SlicedCheckpoint(whole, spec_of(whole.config), whole.config, 2)
+    sliced = SlicedCheckpoint(whole, spec_of(whole.config), whole.config, [0, 1])
     assert sliced.entries.keys() == whole.entries.keys()
     assert sliced.num_parameters < whole.num_parameters / 5
 

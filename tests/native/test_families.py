@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rollserve.backends.native.lora import LoraBatch
-from rollserve.engine.runner import Chunk
+from rollserve.engine.runner import Chunk, PagedCache
 from rollserve.kernels.base import Batch, Span
 from rollserve.kernels.cpu import instruction_sets
 from rollserve.kernels.torch_ops import TorchOps
@@ -42,7 +42,7 @@ def test_logits_are_bit_identical_in_any_company(folder, kernels):
     alone = [greedy(runner, [prompt], 20).logits[0] for prompt in prompts]
 
     make_ops(kernels, threads=3)
-    has_full_attention = any(group.kind.window is None for group in runner.cache_groups)
+    has_full_attention = any(kind == PagedCache() for _, kind in runner.cache_groups)
     traces = {
         "staggered": greedy(runner, prompts, 20, every=1),
         "chunks of 3": greedy(runner, prompts, 20, budget=3),
@@ -61,12 +61,26 @@ def test_logits_are_bit_identical_in_any_company(folder, kernels):
             np.testing.assert_array_equal(actual.view("u4"), expected.view("u4"), name)
 
 
+def test_rejected_drafts_leave_no_trace(folder):
+    runner, (tokens,) = native_runner(folder, make_ops()), random_prompts([40], tiny.VOCAB_SIZE)
+    tables = [range(4)] * len(runner.cache_groups)
+    expected = runner.run([Chunk("", tokens, 0, 40, tables, True, num_scored=39)]).copy()
+    runner.run([Chunk("", tokens[:9], 0, 9, tables, True)])
+    start = 9
+    for num_right, num_wrong in [(0, 3), (2, 4), (15, 0), (0, 0), (1, 14), (0, 0)]:
+        end = start + 1 + num_right
+        ids, num_drafted = tokens[start:end] + [7] * num_wrong, num_right + num_wrong
+        logits = runner.run([Chunk("", ids, start, 9, tables, True, num_drafted)])
+        np.testing.assert_array_equal(logits[: end - start], expected[start:end])
+        start = end
+
+
 def test_the_plain_ops_keep_to_their_device(folder):
     """Any tensor left on the CPU, or any look at a value, is an error on the meta device."""
     meta = torch.device("meta")
     model = native_runner(folder, TorchOps(meta, torch.bfloat16))._model
-    if model.spec.has_experts:
-        pytest.skip("experts run only on a CPU")
+    if any(layer.lacks_on_gpu for layer in model.spec.layer_kinds):
+        pytest.skip("it runs only on a CPU")
     ids, rows = (torch.zeros(size, dtype=torch.int32, device=meta) for size in (21, 2))
     batch = Batch.of([Span(0, 20, [0, 1]), Span(3, 4, [2])], meta)
     logits = model(ids, dict.fromkeys(model.caches, batch), LoraBatch([], model.ops), rows)

@@ -1,5 +1,7 @@
 """`option.quantize`, on every family."""
 
+from statistics import median
+
 import numpy as np
 import pytest
 
@@ -25,7 +27,8 @@ def test_each_family_computes_its_dequantised_weights_whatever_its_company(tmp_p
         for prompt, logits, expected in zip(PROMPTS, together, reference, strict=True):
             assert relative_error(logits[:1], expected) < 1e-3
             np.testing.assert_array_equal(logits, greedy(runner, [prompt], 5).logits[0])
-        errors[bits] = max(map(relative_error, reference, exact))
+        # The median, since rounding can send a token to another expert.
+        errors[bits] = median(map(relative_error, reference, exact))
     assert 0 < 3 * errors[8] < errors[4]
 
 

@@ -77,17 +77,19 @@ def replies_and_stats(folder, **properties):
         return alone + together, started.engine._engine.stats()
 
 
-@pytest.mark.parametrize("drafter", ["llama", "mistral"])
-def test_a_draft_model_changes_no_reply(tmp_path, drafter):
-    """One is the served model itself, and is nearly always right. The other has a window."""
-    folder, draft = tiny.save("llama", tmp_path / "served"), tiny.save(drafter, tmp_path / "draft")
+@pytest.mark.parametrize(
+    ("served", "drafter"), [("llama", "llama"), ("llama", "mistral"), ("qwen3_5", "qwen3_5")]
+)
+def test_a_draft_model_changes_no_reply(tmp_path, served, drafter):
+    """A model that drafts for itself is nearly always right. Others have a window, or a state."""
+    folder, draft = tiny.save(served, tmp_path / "served"), tiny.save(drafter, tmp_path / "draft")
     for each in (folder, draft):
         tiny.edit_json(each / "config.json", max_position_embeddings=330)
     plain, _ = replies_and_stats(folder, speculative_length=0)
     drafted, stats = replies_and_stats(folder, speculative_draft_model=draft)
     assert drafted == plain
     assert stats.draft_tokens > 50
-    assert (stats.accepted_tokens > 150) == (drafter == "llama")
+    assert (stats.accepted_tokens > 150) == (drafter == served)
 
 
 def test_a_sequence_that_was_preempted_after_its_draft_is_not_drafted_for_again(tiny_llama):

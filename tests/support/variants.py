@@ -17,6 +17,29 @@ GRANITE = {
     "logits_scaling": 2.0,
     "rms_norm_eps": 0.05,
 }
+DELTA = GEMMA | {
+    "head_dim": 24,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 10,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 36,
+    "rms_norm_eps": 0.01,  # or the norm of a head that is all but zero magnifies its rounding
+}
+MAMBA = GEMMA | {"mamba_num_heads": 6, "mamba_head_dim": 12, "n_groups": 2, "ssm_state_size": 10}
+LATENT = GLM | {
+    "num_key_value_heads": 6,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 18,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 14,
+    "n_group": 3,
+    "topk_group": 2,
+}
+del LATENT["head_dim"]
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 WINDOW = {"sliding_window": 11}
 LONG = {
     "type": "longrope",
@@ -76,6 +99,40 @@ VARIANTS = {
         | {"use_qk_norm": True, "attention_bias": True},
     ),
     "gpt_oss": ("gpt_oss", EXPERTS | WINDOW | {"head_dim": 20}),
+    "ministral3": (
+        "ministral3",
+        GEMMA | {"rope_parameters": YARN | {"rope_theta": 500.0, "llama_4_scaling_beta": 0.5}},
+    ),
+    "llama4": (
+        "llama4_text",
+        EXPERTS
+        | {"head_dim": 20, "intermediate_size_mlp": 90, "interleave_moe_layer_step": 2}
+        | {"no_rope_layer_interval": 2, "attention_chunk_size": 11, "floor_scale": 7},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        LATENT | {"q_lora_rank": 22, "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "deepseek_v3-plain-queries": (
+        "deepseek_v3",
+        LATENT | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
+    ),
+    "qwen3_5": ("qwen3_5_text", DELTA),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        QWEN_EXPERTS | DELTA | {"shared_expert_intermediate_size": 50, "attention_bias": True},
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        MAMBA | {"hybrid_override_pattern": "M-M*", "num_hidden_layers": 4, "use_bias": True},
+    ),
+    "nemotron_h-experts": (
+        "nemotron_h",
+        GLM
+        | MAMBA
+        | {"hybrid_override_pattern": "*ME", "num_hidden_layers": 3, "use_conv_bias": False}
+        | {"moe_shared_expert_intermediate_size": 50, "moe_latent_size": 40},
+    ),
     "gemma": ("gemma", GEMMA),
     "gemma2": (
         "gemma2",

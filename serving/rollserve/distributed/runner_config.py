@@ -37,7 +37,7 @@ class RunnerConfig(_BaseRunnerConfig, frozen=True):
     max_model_len: int
     graphed: StepLimits | None = None  # the steps for which to capture CUDA graphs
     bits: Bits | None = None
-    slice: tuple[dict[str, Any], int] | None = None  # for the proof: a config and a layer count
+    slice: tuple[dict[str, Any], list[int]] | None = None  # for the proof: a config, some blocks
     in_fp32: bool = False  # whatever type the GPU serves in
 
     def build(

@@ -20,6 +20,12 @@ class PagedCache:
     """A kind of KV cache. The layers of one kind form a cache group, with one block table."""
 
     window: int | None = None  # how many positions a token sees, its own among them
+    is_recurrent: bool = False
+
+
+# The kind of the recurrent layers, whose group comes last. Each of its blocks is a slot for a whole
+# state, which a chunk names in its `state`, and not in a block table.
+RECURRENT = PagedCache(is_recurrent=True)
 
 
 class CacheGroup(NamedTuple):
@@ -29,6 +35,17 @@ class CacheGroup(NamedTuple):
     kind: PagedCache = PagedCache()
 
 
+class StateUse(Struct, frozen=True, array_like=True, gc=False):
+    """Where a chunk's recurrent state is."""
+
+    slot: int = 0  # the sequence's own
+    restore_from: int | None = None  # after a prefix hit: the snapshot at the chunk's start
+    snapshots: tuple[tuple[int, int], ...] = ()  # two at most, to take: a position and a slot
+
+
+NO_STATE = StateUse()
+
+
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
     """One sequence's tokens in a step: a piece of its prompt, or the token sampled last."""
 
@@ -36,14 +53,15 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
     token_ids: Sequence[int]
     start: int  # the position of the first; all before it are in the cache
     prompt_length: int  # for an encoder-decoder model, where the encoder's part ends
-    # One for each cache group. Entries that are behind a sliding window name blocks that may now
-    # be another sequence's. These are the scheduler's own arrays, valid until its next step.
+    # One for each group of attention. Entries that are behind a sliding window name blocks that
+    # may now be another sequence's. These are the scheduler's arrays, valid until its next step.
     block_tables: Sequence[Sequence[int]]
     samples: bool  # it reaches the sequence's end, so its last token's logits are wanted
     num_drafted: int = 0  # draft tokens after that one, whose logits are wanted too
     num_scored: int = 0  # prompt tokens before it, whose logits are wanted too
     adapter: bytes = b""  # the digest of its LoRA weights, if it has any
     long_rope: bool = False  # its sequence is longer than the runner's `long_rope_after`
+    state: StateUse = NO_STATE
 
     @property
     def end(self) -> int:

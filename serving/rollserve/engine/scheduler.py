@@ -16,7 +16,7 @@ from msgspec import structs
 
 from rollserve.engine.cache.block_pool import NO_SALT, CacheSalt
 from rollserve.engine.cache.manager import CacheManager
-from rollserve.engine.runner import CacheGroup, Chunk
+from rollserve.engine.runner import NO_STATE, CacheGroup, Chunk
 from rollserve.engine.sequence import SequenceState
 from rollserve.ipc.stats import EngineStats
 
@@ -172,6 +172,7 @@ class Scheduler:
         """
         self._steps_at_width += 1
         self._num_steps += 1
+        self.cache.begin_step()
         # Every preemption comes before `_advance` publishes a block, which would stay unfilled.
         if self.config.long_rope_after:
             for sequence in [s for s in self._running.values() if self._needs_long_rope(s)][::-1]:
@@ -215,6 +216,7 @@ class Scheduler:
                 samples=chunk.samples and start + budget >= chunk.end,
                 num_drafted=0,
                 num_scored=0,
+                state=NO_STATE,
             )
 
     def _grow(self, sequence: SequenceState) -> None:
@@ -402,6 +404,7 @@ class Scheduler:
             samples=True,
             adapter=sequence.adapter,
             long_rope=sequence.long_rope,
+            state=self.cache.state_use(sequence),
         )
 
     def _prefill_chunk(self, sequence: SequenceState) -> Chunk:
@@ -421,6 +424,7 @@ class Scheduler:
             num_scored=end - start - samples if sequence.scoring else 0,
             adapter=sequence.adapter,
             long_rope=sequence.long_rope,
+            state=self.cache.state_use(sequence),
         )
 
 

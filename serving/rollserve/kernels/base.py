@@ -14,10 +14,11 @@ from rollserve.kernels.quantize import Bits
 from rollserve.kernels.stream import Stream
 
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
+MAX_UNCOMMITTED = 16  # draft tokens, whose inputs a recurrent layer keeps
 _TABLE_STEP = 16  # blocks
 
 # swiglu_oai is gpt-oss's. It clamps a gate and its value at 7, and adds 1 to the value.
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "swiglu_oai"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "swiglu_oai"]
 
 # Activations in an op set's own form, which only its ops can read. They may not be computed yet.
 Rows: TypeAlias = Any
@@ -29,6 +30,28 @@ class Span(NamedTuple):
     start: int
     end: int
     block_table: Sequence[int]
+
+
+class StateSpan(NamedTuple):
+    """What a recurrent layer does with one sequence's rows of a step.
+
+    A state cannot be wound back, so draft tokens are not committed to it. Their inputs are kept in
+    the slot, and the next span replays those that were accepted.
+    """
+
+    row: int  # its first
+    length: int
+    slot: int  # the sequence's own
+    source: int  # the slot to go on from: its own, a snapshot, or -1 for zeros
+    num_replayed: int
+    num_committed: int  # of its rows. With none, the replayed ones also stay as they were
+    # Two snapshots to take: after how many of its rows, or 0 for none, and into which slot.
+    snapshots: tuple[int, int, int, int] = (0, 0, 0, 0)
+
+    @staticmethod
+    def table(spans: Sequence["StateSpan"]) -> Tensor:
+        """Returns them as [spans, 10]. Each must come after any whose snapshot is its source."""
+        return torch.tensor([(*span[:-1], *span.snapshots) for span in spans], dtype=torch.int32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +143,14 @@ class Rotary:
     interleaved: bool = False  # a pair is (2i, 2i + 1), not (i, i + pairs)
 
 
+class Temperature(NamedTuple):
+    """Sharpens later queries, by 1 + strength * log(1 + (position + offset) // period)."""
+
+    strength: float
+    period: int
+    offset: int = 0
+
+
 @dataclass(frozen=True)
 class AttentionParams:
     num_heads: int
@@ -138,6 +169,36 @@ class AttentionParams:
     query_norm: NormParams | None = None
     key_norm: NormParams | None = None
     sinks: Tensor | None = None  # [num_heads]: a score that joins the softmax, and has no value
+    is_chunked: bool = False  # the window does not slide: it begins at a multiple of its length
+    temperature: Temperature | None = None
+
+
+@dataclass(frozen=True)
+class RecurrentParams:
+    """A gated delta net, or Mamba-2, whose C, B, x and dt are named q, k, v and a here.
+
+    A token's inputs are q, k, v, a, b (of a delta net) and z. The first three go through a causal
+    convolution and SiLU. Then each head's state S, [key_dim, head_dim], goes on by
+
+        S *= exp(-decay_rate * softplus(a + step_bias))
+        S += outer(k, sigmoid(b) * (v - k S))     in a delta net, with q and k normalised
+        S += outer(k, softplus(a + step_bias) v)  in Mamba-2
+
+    Its output, q S + skip * v, is normalised and multiplied by SiLU(z). A delta net does so in that
+    order, by head. Mamba-2 normalises last, over the heads that share a key.
+    """
+
+    is_delta: bool
+    num_key_heads: int
+    key_dim: int
+    num_heads: int
+    head_dim: int
+    conv: Affine  # [channels, taps]
+    decay_rates: Tensor  # [num_heads], as are the next two
+    step_bias: Tensor
+    skip: Tensor
+    norm_weight: Tensor  # [num_heads * head_dim]
+    eps: float
 
 
 @dataclass(frozen=True)
@@ -151,6 +212,7 @@ class Routing:
     # Only the `top_groups` groups whose best two experts score highest may be chosen from.
     num_groups: int = 1
     top_groups: int = 1
+    weighs_inputs: bool = False  # of the experts, in place of their outputs
 
 
 class Linear(Protocol):
@@ -176,8 +238,8 @@ class Experts(Protocol):
         """The weighted sum of down(up(x)) over the experts that `logits` choose, + residual."""
 
 
-class Attention(Protocol):
-    """One layer's attention and its KV cache, in whatever layout suits the kernel."""
+class Cached(Protocol):
+    """An op that has a cache, in whatever layout suits its kernel."""
 
     @property
     def bytes_per_block(self) -> int: ...
@@ -185,6 +247,15 @@ class Attention(Protocol):
     def allocate(self, num_blocks: int) -> None:
         """Replaces the cache with an empty one of this size."""
 
+
+class Recurrent(Cached, Protocol):
+    """A recurrent layer. Each of its blocks is a slot for one state."""
+
+    def __call__(self, x: Rows, spans: Tensor) -> Rows:
+        """`spans` is a `StateSpan.table`."""
+
+
+class Attention(Cached, Protocol):
     def __call__(self, qkv: Rows, batch: Batch) -> Rows:
         """Rotates, caches and attends. `qkv` is [tokens, queries + keys + values], and is changed.
 
@@ -221,6 +292,12 @@ class Ops(Protocol):
     def scatter(self, x: Rows, indices: Tensor, into: Rows) -> None:
         """into[indices] = x."""
 
+    def multiply(self, x: Rows, factors: Rows, residual: Rows | None = None) -> Rows:
+        """x * factors + residual. `factors` has the width of `x`, or of 1."""
+
+    def concatenate(self, parts: Sequence[Rows]) -> Rows:
+        """Joins rows side by side."""
+
     def linear(
         self,
         affine: Affine,
@@ -229,6 +306,11 @@ class Ops(Protocol):
         bits: Bits | None = None,
     ) -> Linear:
         """Builds a linear op. With `bits`, the weights are first quantised."""
+
+    def block_diagonal(self, weights: Tensor) -> Callable[[Rows], Rows]:
+        """Builds a linear op from [blocks, outputs, inputs], each block with its own inputs."""
+
+    def recurrent(self, spec: RecurrentParams) -> Recurrent: ...
 
     def experts(
         self, layers: Sequence[tuple[Any, Any]], routing: Routing, bias: Tensor | None = None

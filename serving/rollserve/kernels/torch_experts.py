@@ -57,5 +57,9 @@ class TorchExperts:
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in experts.unique().tolist():
             (up, down), (rows, ranks) = self.layers[expert], torch.where(experts == expert)
-            total[rows] += down(up(x[rows])) * weights[rows, ranks, None]
+            weight = weights[rows, ranks, None]
+            if self.routing.weighs_inputs:
+                total[rows] += down(up((x[rows] * weight).to(x.dtype)))
+            else:
+                total[rows] += down(up(x[rows])) * weight
         return total.to(x.dtype) if residual is None else total.to(x.dtype) + residual

@@ -16,11 +16,13 @@ from rollserve.kernels.base import (
     AttentionParams,
     Batch,
     NormParams,
+    RecurrentParams,
     Rotary,
     Routing,
 )
 from rollserve.kernels.quantize import Bits, quantize
 from rollserve.kernels.torch_experts import TorchExperts
+from rollserve.kernels.torch_recurrent import TorchRecurrent
 
 _SWIGLU_LIMIT = 7
 
@@ -30,6 +32,8 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
+    "sigmoid": torch.sigmoid,
     "swiglu_oai": lambda x: functional.silu(1.702 * x.clamp(max=_SWIGLU_LIMIT)) / 1.702,
 }
 
@@ -66,6 +70,12 @@ class TorchOps:
     def scatter(self, x: Tensor, indices: Tensor, into: Tensor) -> None:
         into[indices] = x
 
+    def multiply(self, x: Tensor, factors: Tensor, residual: Tensor | None = None) -> Tensor:
+        return x * factors if residual is None else x * factors + residual
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), 1)
+
     def linear(
         self,
         affine: Affine,
@@ -78,6 +88,14 @@ class TorchOps:
             affine, gate = rounded(affine), gate and rounded(gate)
         gate = gate and self.place(gate, self.dtype)
         return TorchLinear(self.place(affine, self.dtype), activation, gate)
+
+    def block_diagonal(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        blocks = self.place(Affine(weights), self.dtype).weight
+        shape = len(blocks), blocks.shape[2]
+        return lambda x: torch.einsum("tbi,boi->tbo", x.unflatten(1, shape), blocks).flatten(1)
+
+    def recurrent(self, spec: RecurrentParams) -> TorchRecurrent:
+        return TorchRecurrent(spec)
 
     def experts(
         self, layers: Sequence[tuple[Any, Any]], routing: Routing, bias: Tensor | None = None
@@ -188,9 +206,12 @@ class TorchAttention:
             values[: max(0, start - spec.window + 1)] = 0
         grouped = queries.unflatten(1, (spec.num_kv_heads, -1))
         scores = torch.einsum("qhgd,khd->hgqk", grouped.float(), keys.float()) * spec.scale
+        positions = torch.arange(end, device=queries.device)
+        if spec.temperature:
+            strength, period, offset = spec.temperature
+            scores *= 1 + strength * ((positions[start:, None] + offset) // period).log1p()
         if spec.softcap:
             scores = torch.tanh(scores / spec.softcap) * spec.softcap
-        positions = torch.arange(end, device=queries.device)
         distance = positions[start:, None] - positions
         if spec.alibi_slopes is not None:
             slopes = spec.alibi_slopes.view(spec.num_kv_heads, -1, 1, 1)
@@ -199,6 +220,8 @@ class TorchAttention:
             else:
                 scores = scores - slopes * distance
         hidden = (distance < 0) | (distance >= (spec.window or end))
+        if spec.window and spec.is_chunked:
+            hidden |= distance > positions[start:, None] % spec.window
         scores = scores.masked_fill(hidden, -torch.inf)
         if spec.sinks is not None:
             sinks = spec.sinks.view(spec.num_kv_heads, -1, 1, 1).expand(*scores.shape[:3], 1)

@@ -9,7 +9,7 @@ import torch
 
 from rollserve.config.placement import Placement
 from rollserve.config.settings import Settings
-from rollserve.engine.runner import CacheGroup, PagedCache, Runner
+from rollserve.engine.runner import RECURRENT, CacheGroup, PagedCache, Runner
 from rollserve.engine.tokenizer import Tokenizer
 from rollserve.errors import StartupError
 from rollserve.loading import memory
@@ -17,11 +17,13 @@ from rollserve.loading.hardware import Hardware
 from rollserve.report import Report
 from rollserve.weights.checkpoint import Checkpoint
 
+_SLOTS_PER_SEQUENCE = 2  # for its recurrent state, and for a snapshot
+
 
 class SizedRunner(Runner, Protocol):
     """A runner that knows what its cache costs, and is told how large to make it."""
 
-    bytes_per_sequence: int  # for recurrent state, which does not grow with the sequence
+    bytes_per_sequence: int  # for recurrent state that it keeps outside its cache groups
 
     @property
     def bytes_per_block(self) -> dict[PagedCache, int]:
@@ -84,21 +86,24 @@ class LoadContext:
 
     def allocate(self, runner: SizedRunner, max_model_len: int, step_bytes: int = 0) -> int:
         """Gives a runner its cache, and returns the longest sequence that fits in it."""
-        device, state = self.hardware.device, runner.bytes_per_sequence
+        device, bytes_per_block = self.hardware.device, dict(runner.bytes_per_block)
+        slot_bytes = bytes_per_block.pop(RECURRENT, 0)
+        state = runner.bytes_per_sequence + _SLOTS_PER_SEQUENCE * slot_bytes
         batch_size = memory.size_batch(self.settings, state, device)
         groups, max_model_len = memory.size_cache(
             self.settings,
             max_model_len,
             runner.block_size,
-            runner.bytes_per_block,
+            bytes_per_block,
             device,
             batch_size * state,
             step_bytes,
         )
-        runner.allocate(groups)
+        slots = [CacheGroup(_SLOTS_PER_SEQUENCE * batch_size, RECURRENT)] if slot_bytes else []
+        runner.allocate(groups + slots)
         assert self.report.memory
         self.report.memory.kv_cache = (
-            memory.cache_bytes(groups, runner.bytes_per_block) + batch_size * state
+            memory.cache_bytes(groups, bytes_per_block) + batch_size * state
         )
         self.report.max_batch_size = batch_size
         return max_model_len

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from rollserve.config.settings import Settings
-from rollserve.engine.runner import CacheGroup, PagedCache
+from rollserve.engine.runner import RECURRENT, CacheGroup, PagedCache
 from rollserve.errors import NoMemoryError, StartupError
 from rollserve.report import Memory, Report
 from rollserve.resources import available_memory, format_bytes
@@ -131,8 +131,12 @@ def size_cache(
 
 
 def equal_groups(num_bytes: int, bytes_per_block: Mapping[PagedCache, int]) -> list[CacheGroup]:
-    num_blocks = num_bytes // sum(bytes_per_block.values())
-    return [CacheGroup(num_blocks, kind) for kind in bytes_per_block]
+    """Gives every group of attention as many blocks. Any recurrent states get half the bytes."""
+    paged, states = dict(bytes_per_block), []
+    if slot_bytes := paged.pop(RECURRENT, 0):
+        num_bytes //= 2
+        states.append(CacheGroup(num_bytes // slot_bytes, RECURRENT))
+    return [CacheGroup(num_bytes // sum(paged.values()), kind) for kind in paged] + states
 
 
 def cache_bytes(groups: Iterable[CacheGroup], bytes_per_block: Mapping[PagedCache, int]) -> int:

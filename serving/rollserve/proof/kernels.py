@@ -42,8 +42,8 @@ class _Synthetic:
         gate = self.affine(*shape) if spec.gate else None
         return self.ops.linear(self.affine(*shape), spec.activation, gate, self.weights.bits)
 
-    def vector(self, length: int) -> torch.Tensor:
-        return torch.randn(length, generator=self._generator).to(self.ops.device)
+    def tensor(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.ops.device)
 
     def inputs(self, num_rows: int, width: int, mean: float = 0) -> Rows:
         values = torch.randn(num_rows, width, generator=self._generator) + mean

@@ -4,12 +4,12 @@ They come from the checkpoint's own code if that may run, and else from transfor
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
 
-from rollserve.backends.native.families import reference_config_of, spec_of
+from rollserve.backends.native.families import reference_config_of, spec_of, text_config_of
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.backends.transformers import compat
 from rollserve.backends.transformers.forward import Forward
@@ -19,9 +19,9 @@ from rollserve.backends.transformers.loading import (
     own_class_name,
 )
 from rollserve.engine.runner import Logits
-from rollserve.errors import describe, is_fatal
+from rollserve.errors import UnsupportedModelError, describe, is_fatal
 from rollserve.loading.context import LoadContext
-from rollserve.loading.sliced import SlicedCheckpoint
+from rollserve.loading.sliced import SlicedCheckpoint, with_blocks
 from rollserve.proof.probes import Probe
 from rollserve.proof.record import Note, Proof, Unproved
 from rollserve.proof.routing import adapted_to_experts
@@ -34,6 +34,8 @@ _DEEP_BYTES = 4 << 30
 # windowed layer and a full one among the first two.
 _SHRUNK = {
     "sliding_window": 8,
+    "attention_chunk_size": 8,
+    "floor_scale": 8,
     "sliding_window_pattern": 2,
     "_sliding_window_pattern": 2,
     "max_window_layers": 1,
@@ -42,19 +44,15 @@ _SHRUNK = {
 
 def _shallow_slice(whole: Checkpoint, spec: ModelSpec) -> SlicedCheckpoint:
     """Returns a slice with one block of each distinct kind, and a window that the probe crosses."""
-    config = {
-        **whole.config,
-        **{key: small for key, small in _SHRUNK.items() if whole.config.get(key)},
-    }
-    if kinds := config.get("layer_types"):
-        config["layer_types"] = [*dict.fromkeys(kinds), *kinds][: len(kinds)]
-    return SlicedCheckpoint(whole, spec, config, _fewest_blocks(spec_of(config)))
-
-
-def _fewest_blocks(spec: ModelSpec) -> int:
-    """Returns how many of the first blocks it takes to have two, and one of each kind."""
-    last_new_kind = max(map(spec.blocks.index, spec.blocks))
-    return min(len(spec.blocks), max(2, last_new_kind + 1))
+    config = text_config_of(whole.config)
+    config = {**config, **{key: small for key, small in _SHRUNK.items() if config.get(key)}}
+    blocks = list(spec_of(config).blocks)
+    firsts = sorted({*map(blocks.index, blocks), min(1, len(blocks) - 1)})
+    # A config that tells its kinds by their numbers cannot describe those blocks alone.
+    with suppress(UnsupportedModelError):
+        if list(spec_of(with_blocks(config, firsts)).blocks) == [blocks[i] for i in firsts]:
+            return SlicedCheckpoint(whole, spec, config, firsts)
+    return SlicedCheckpoint(whole, spec, config, range(firsts[-1] + 1))
 
 
 def _deep_slice(whole: Checkpoint, spec: ModelSpec) -> SlicedCheckpoint:
@@ -64,8 +62,9 @@ def _deep_slice(whole: Checkpoint, spec: ModelSpec) -> SlicedCheckpoint:
     """
     layer_bytes = 4 * whole.num_parameters / len(spec.blocks)
     affordable = int(min(_DEEP_BYTES, available_memory() / 4) / layer_bytes)
-    count = max(_fewest_blocks(spec), min(len(spec.blocks), affordable))
-    return SlicedCheckpoint(whole, spec, whole.config, count)
+    every_kind = max(map(spec.blocks.index, spec.blocks)) + 1
+    count = min(len(spec.blocks), max(2, every_kind, affordable))
+    return SlicedCheckpoint(whole, spec, text_config_of(whole.config), range(count))
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from torch import Tensor
 
 from rollserve.backends.native.layers.base import ForwardContext
 from rollserve.backends.native.layers.positions import Rope
-from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec, VectorSpec
+from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec, TensorSpec
 from rollserve.backends.native.lora import lora_key
 from rollserve.backends.native.shard import WHOLE
 from rollserve.backends.native.weights import Weights
 from rollserve.engine.runner import PagedCache
-from rollserve.kernels.base import Attention, Linear, Norm, NormParams, Ops, Rotary, Rows
+from rollserve.kernels.base import Cached, Linear, Norm, NormParams, Ops, Rotary, Rows
 
 
 class ModelLoader:
@@ -21,7 +21,7 @@ class ModelLoader:
         self.ops = ops
         self.shard = weights.shard
         self.prefix = ""  # of the block that is being built
-        self.caches: defaultdict[PagedCache, list[Attention]] = defaultdict(list)
+        self.caches: defaultdict[PagedCache, list[Cached]] = defaultdict(list)
         self._rope_lengths = rope_lengths
         self._rotary_tables: dict[Rope, Rotary] = {}
 
@@ -30,8 +30,11 @@ class ModelLoader:
         bits = self.weights.bits_of(self.prefix + spec.parts[0].module)
         return self.ops.linear(affine, spec.activation, gate, bits)
 
-    def vector(self, spec: VectorSpec) -> Tensor:
-        return self.weights.read_vector(self.prefix, spec).to(self.ops.device)
+    def matrix(self, spec: LinearSpec) -> Tensor:
+        return self.weights.read_linear(self.prefix, spec)[0].weight
+
+    def tensor(self, spec: TensorSpec) -> Tensor:
+        return self.weights.read_tensor(self.prefix, spec).to(self.ops.device)
 
     def linear(self, spec: LinearSpec) -> "LinearLayer":
         return LinearLayer(spec, self)
@@ -48,7 +51,7 @@ class ModelLoader:
             self._rotary_tables[rope] = rope.table(self._rope_lengths, self.ops.device)
         return self._rotary_tables[rope]
 
-    def register_cache(self, kind: PagedCache, op: Attention) -> None:
+    def register_cache(self, kind: PagedCache, op: Cached) -> None:
         self.caches[kind].append(op)
 
 

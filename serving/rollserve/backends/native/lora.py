@@ -23,7 +23,7 @@ from rollserve.weights.matrix import take_rows
 
 def lora_key(prefix: str, spec: LinearSpec) -> Hashable:
     """Names one of a block's linear ops."""
-    return prefix + spec.parts[0].module
+    return prefix + spec.parts[0].module, spec.parts[0].rows[0].start  # a module may feed two
 
 
 class _LowRank(NamedTuple):
@@ -39,7 +39,7 @@ class Lora:
         self, updates: Mapping[str, Update], spec: ModelSpec, ops: Ops, shard: Shard
     ) -> None:
         check_updates(updates, spec)
-        updates = {module.removeprefix(spec.prefix): update for module, update in updates.items()}
+        updates = {spec.own_name(module): update for module, update in updates.items()}
         digest = hashlib.sha256()
         # The digest is of the unsharded tensors, so that all ranks agree on it.
         for module, (a, b, scale) in sorted(updates.items()):
@@ -100,7 +100,8 @@ def check_updates(updates: Mapping[str, Update], spec: ModelSpec) -> set[int]:
         for index, linear in _adaptable(spec, WHOLE)
         for part in linear.all_parts
     }
-    strays = [module for module in updates if module.removeprefix(spec.prefix) not in matrices]
+    updates = {module: update for module, update in updates.items() if not spec.ignores(module)}
+    strays = [module for module in updates if spec.own_name(module) not in matrices]
     if len(strays) == len(updates):
         raise StartupError(
             f"It matches no layer of this model. It has {some(strays) or 'no weights'}, and the "
@@ -109,12 +110,12 @@ def check_updates(updates: Mapping[str, Update], spec: ModelSpec) -> set[int]:
     if strays:
         raise StartupError(
             f"It changes {some(strays)}, and only the attention and MLP matrices of this model's "
-            "layers can be adapted, and no router or routed expert. Check its base model, or merge "
-            "it into that."
+            "layers can be adapted, and no router, routed expert or kv_b_proj. Check its base "
+            "model, or merge it into that."
         )
     changed = set()
     for module, update in updates.items():
-        index, shape = matrices[module.removeprefix(spec.prefix)]
+        index, shape = matrices[spec.own_name(module)]
         given = (len(update.b), update.a.shape[1])
         if given != shape:
             raise StartupError(

@@ -72,7 +72,8 @@ class Model:
         for index in progress(range(len(spec.blocks)), "Loading layers"):
             loader.prefix = spec.block_name(index)
             self.blocks.append(spec.blocks[index].build(loader))
-        self.caches = dict(loader.caches)  # the attention ops, by their kind of cache
+        # The ops that have a cache, by its kind, in the order of the cache groups.
+        self.caches = dict(sorted(loader.caches.items(), key=lambda pair: pair[0].is_recurrent))
 
     def rope_offset(self, long_rope: bool) -> int:
         """Returns the row at which a sequence's rotary table begins. The long follows the short."""
@@ -84,13 +85,15 @@ class Model:
         batches: Mapping[PagedCache, Batch],
         lora: LoraDeltas,
         output_rows: Tensor,
+        state_spans: Tensor | None = None,
     ) -> Tensor:
         """Runs the tokens, caching their keys and values, and returns the output rows' logits.
 
         Ranks other than the first return none.
         """
         x = self.embed(token_ids, next(iter(batches.values())).positions)
-        return self.logits(self.run_blocks(x, ForwardContext(self.ops, batches, lora, output_rows)))
+        context = ForwardContext(self.ops, batches, lora, output_rows, state_spans)
+        return self.logits(self.run_blocks(x, context))
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Rows:
         if self.embedding:

@@ -26,45 +26,47 @@ class RecordedSteps:
 
     def __init__(self, model: Model, ops: CpuOps) -> None:
         self._model, self._ops = model, ops
+        self._no_lora = LoraBatch((), ops)
         self._steps: dict[tuple[torch.Size, ...], _RecordedStep] = {}  # oldest first
 
     def run(
-        self, token_ids: Tensor, batches: Mapping[PagedCache, Batch], output_rows: Tensor
+        self,
+        token_ids: Tensor,
+        batches: Mapping[PagedCache, Batch],
+        output_rows: Tensor,
+        state_spans: Tensor | None,
     ) -> Tensor:
-        shapes = tuple(tensor.shape for tensor in _inputs_of(batches, output_rows))
+        context = ForwardContext(self._ops, batches, self._no_lora, output_rows, state_spans)
+        shapes = tuple(tensor.shape for tensor in _inputs_of(context))
         if shapes not in self._steps:
             small = [key for key, step in self._steps.items() if step.is_small]
             self._steps = {key: self._steps[key] for key in small[1 - _MAX_KEPT :]}
-            self._steps[shapes] = _RecordedStep(self._model, self._ops, batches, output_rows)
-        return self._steps[shapes].run(token_ids, batches, output_rows)
+            self._steps[shapes] = _RecordedStep(self._model, self._ops, context)
+        return self._steps[shapes].run(token_ids, context)
 
 
 class _RecordedStep:
     """The model's blocks, recorded over one step's tensors. Later steps are copied into those."""
 
-    def __init__(
-        self, model: Model, ops: CpuOps, batches: Mapping[PagedCache, Batch], output_rows: Tensor
-    ) -> None:
+    def __init__(self, model: Model, ops: CpuOps, context: ForwardContext) -> None:
         self._model = model
-        self._inputs = _inputs_of(batches, output_rows)
+        self._inputs = _inputs_of(context)
         num_tokens = len(self._inputs[0])
         self.is_small = num_tokens <= _MAX_SMALL_TOKENS
         self._all_rows = torch.arange(num_tokens, dtype=torch.int32)
         self._embedded = ops.rows(torch.empty(num_tokens, model.spec.hidden_size))
-        context = ForwardContext(ops, batches, LoraBatch((), ops), output_rows)
         self._replay = ops.record(lambda: model.run_blocks(self._embedded, context))
 
-    def run(
-        self, token_ids: Tensor, batches: Mapping[PagedCache, Batch], output_rows: Tensor
-    ) -> Tensor:
+    def run(self, token_ids: Tensor, context: ForwardContext) -> Tensor:
         """Returns the logits. The embedding and the head, which may use torch, run eagerly."""
         model = self._model
-        for recorded, new in zip(self._inputs, _inputs_of(batches, output_rows), strict=True):
+        for recorded, new in zip(self._inputs, _inputs_of(context), strict=True):
             recorded.copy_(new)
-        embedded = model.embed(token_ids, next(iter(batches.values())).positions)
+        embedded = model.embed(token_ids, next(iter(context.batches.values())).positions)
         model.ops.scatter(embedded, self._all_rows, self._embedded)
         return model.logits(self._replay())
 
 
-def _inputs_of(batches: Mapping[PagedCache, Batch], output_rows: Tensor) -> list[Tensor]:
-    return [*(tensor for batch in batches.values() for tensor in batch.tensors), output_rows]
+def _inputs_of(context: ForwardContext) -> list[Tensor]:
+    others = [tensor for tensor in (context.output_rows, context.state_spans) if tensor is not None]
+    return [tensor for batch in context.batches.values() for tensor in batch.tensors] + others

@@ -14,9 +14,10 @@ from rollserve.backends.native.graphs import FillPending, StepGraphs, StepLimits
 from rollserve.backends.native.lora import Lora, LoraBatch
 from rollserve.backends.native.model import Model
 from rollserve.backends.native.replay import RecordedSteps
+from rollserve.backends.native.state_spans import StateTracker
 from rollserve.backends.native.step_inputs import StepInputs
 from rollserve.backends.peft import read_adapter
-from rollserve.engine.runner import CacheGroup, Logits, PagedCache, StepPlan
+from rollserve.engine.runner import RECURRENT, CacheGroup, Logits, PagedCache, StepPlan
 from rollserve.kernels.base import BLOCK_SIZE
 from rollserve.kernels.cpu.ops import CpuOps
 from rollserve.kernels.stream import Stream
@@ -37,6 +38,7 @@ class NativeRunner:
         self._model = model
         self.ops = model.ops
         self._stream = Stream.of(model.ops.device)
+        self._states = StateTracker() if RECURRENT in model.caches else None
         self.cache_groups: list[CacheGroup] = []
         self.long_rope_after = model.long_rope_after
         self.adapters: WeakValueDictionary[bytes, Lora] = WeakValueDictionary()
@@ -99,13 +101,14 @@ class NativeRunner:
         if fill_pending:
             fill_pending(tokens)
         batches = {kind: batch.to(model.ops.device) for kind, batch in inputs.batches.items()}
+        state_spans = self._states.spans_of(plan) if self._states else None
         try:
             # LoRA's ops differ from step to step, and an all-reduce is not among the kernels.
             if isinstance(model.ops, CpuOps) and not adapters and model.shard.tp_size == 1:
                 self._recorded = self._recorded or RecordedSteps(model, model.ops)
-                return self._recorded.run(tokens, batches, rows)
+                return self._recorded.run(tokens, batches, rows, state_spans)
             lora = LoraBatch(adapters, model.ops, inputs.output_rows.tolist())
-            return model(tokens, batches, lora, rows)
+            return model(tokens, batches, lora, rows, state_spans)
         except BaseException:
             model.ops.discard()  # or the next step would begin with half of this one
             raise

@@ -1,6 +1,6 @@
 """The description of a model: what it computes, and what its tensors are called."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rollserve.backends.native.blocks import BlockSpec
@@ -8,7 +8,8 @@ from rollserve.backends.native.layers.base import LayerSpec
 from rollserve.backends.native.layers.experts import ExpertsSpec
 from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec, Part, WeightSpec
 from rollserve.backends.native.shard import Shard
-from rollserve.backends.native.tensor_names import Layouts
+from rollserve.backends.native.tensor_names import Layouts, Source
+from rollserve.weights.checkpoint import Entry
 
 _MAX_TP_SIZE = 1024
 
@@ -92,9 +93,18 @@ class ModelSpec:
         lengths = filter(None, (layer.long_rope_after for layer in self.layer_kinds))
         return next((length for length in lengths if length < max_model_len), None)
 
+    def own_name(self, stored_name: str) -> str:
+        """Returns the name of a tensor or a module without any of the prefixes that it may have."""
+        return self.layouts.unwrapped(stored_name).removeprefix(self.prefix)
+
     def ignores(self, stored_name: str) -> bool:
-        name = stored_name.removeprefix(self.prefix)
+        name = self.own_name(stored_name)
         return name.endswith(self.buffers) or name.startswith(self.unused)
+
+    def sources(self, entries: Mapping[str, Entry]) -> dict[str, Source]:
+        """Returns where a checkpoint's tensors are, by this spec's names for them."""
+        used = {name: entry for name, entry in entries.items() if not self.ignores(name)}
+        return self.layouts.sources(used, self.prefix)
 
     def block_name(self, index: int) -> str:
         """Returns the prefix of the names of a block's modules."""

@@ -26,7 +26,7 @@ class StepInputs(NamedTuple):
         if model.long_rope_after:
             rope_offsets = [model.rope_offset(chunk.long_rope) for chunk in plan]
         batches = {}
-        for group, kind in enumerate(model.caches):
+        for group, kind in enumerate(kind for kind in model.caches if not kind.is_recurrent):
             tables = [chunk.block_tables[group] for chunk in plan]
             batches[kind] = Batch.from_columns(starts, lengths, tables, rope_offsets)
 

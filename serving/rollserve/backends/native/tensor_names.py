@@ -50,12 +50,18 @@ class Layouts:
 
     renames: tuple[tuple[str, str], ...] = ()  # parts of names, replaced in this order
     stacks: tuple[Stack, ...] = ()  # by their names after that
+    # Beginnings of names, and what the text model alone has in their place. The first applies.
+    wrappers: tuple[tuple[str, str], ...] = ()
+
+    def unwrapped(self, stored_name: str) -> str:
+        old, new = next((w for w in self.wrappers if stored_name.startswith(w[0])), ("", ""))
+        return new + stored_name.removeprefix(old)
 
     def sources(self, entries: Mapping[str, Entry], prefix: str) -> dict[str, Source]:
         """Returns the stored tensors by the spec's names for them, which lack the `prefix`."""
         sources: dict[str, Source] = {}
         for stored_name, entry in entries.items():
-            name = stored_name.removeprefix(prefix)
+            name = self.unwrapped(stored_name).removeprefix(prefix)
             for old, new in self.renames:
                 name = name.replace(old, new)
             for own_name, source in self._unstacked(name, Source(stored_name, entry.shape)):

@@ -9,7 +9,7 @@ from torch import Tensor
 from rollserve.backends.native.layers.weight_specs import (
     LinearSpec,
     NormSpec,
-    VectorSpec,
+    TensorSpec,
     WeightSpec,
 )
 from rollserve.backends.native.shard import WHOLE, Shard
@@ -26,7 +26,7 @@ class _Module(NamedTuple):
     shape: Shape  # of its weight, which for a norm is a vector
     has_bias: bool
     in_block: bool
-    is_router: bool
+    role: str  # as in LinearSpec
 
 
 class _Tensors:
@@ -34,8 +34,7 @@ class _Tensors:
 
     def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
         self._checkpoint = checkpoint
-        used = {name: entry for name, entry in checkpoint.entries.items() if not spec.ignores(name)}
-        self.sources = spec.layouts.sources(used, spec.prefix)
+        self.sources = spec.sources(checkpoint.entries)
 
     def shape(self, name: str) -> Shape:
         return self.sources[name].shape
@@ -75,7 +74,7 @@ class Weights:
         self._embedding = spec.embedding.tokens.parts[0].module
         self._head = spec.head.linear.parts[0].module
         self._modules: dict[str, _Module] = {}
-        self._loose_vectors: dict[str, Shape] = {}  # which belong to no module
+        self._loose_tensors: dict[str, Shape] = {}  # which belong to no module
         for weight in spec.outer_weights():
             self._expect("", weight)
         for index, weight in spec.block_weights(WHOLE):
@@ -100,17 +99,17 @@ class Weights:
         if module in (self._embedding, self._head):
             return self.vocabulary_bits
         own = self._modules[module]
-        return self.bits if own.in_block and not own.is_router else None
+        return self.bits if own.in_block and own.role in ("dense", "expert") else None
 
     def num_bytes(self, ops: Ops, share: float = 1) -> int:
         """Returns the memory that the weights take once loaded, with `share` of each block."""
         total = 0.0
-        for name, (shape, has_bias, in_block, is_router) in self._modules.items():
+        for name, (shape, has_bias, in_block, role) in self._modules.items():
             matrix = self._matrices.get(name)
             if matrix and name == self._head and self.head_is_embedding:
                 continue
             dtype = matrix.dtype if matrix else self._vectors[f"{name}.weight"]
-            plain = ops.weight_bytes(torch.float32 if is_router else self._narrowed(dtype))
+            plain = ops.weight_bytes(torch.float32 if role == "router" else self._narrowed(dtype))
             bits = self.bits_of(name)
             size = prod(shape) * (bytes_per_weight(bits) if matrix and bits else plain)
             if has_bias:
@@ -136,6 +135,8 @@ class Weights:
         return Affine(torch.cat(weights), torch.cat(biases) if has_bias else None), gate
 
     def read_norm(self, prefix: str, spec: NormSpec) -> Affine:
+        if not spec.module:
+            return Affine(torch.ones(spec.width))
         name = prefix + spec.module
         weight = self._vector(f"{name}.weight")
         return Affine(
@@ -143,7 +144,7 @@ class Weights:
             self._vector(f"{name}.bias") if spec.bias else None,
         )
 
-    def read_vector(self, prefix: str, spec: VectorSpec) -> Tensor:
+    def read_tensor(self, prefix: str, spec: TensorSpec) -> Tensor:
         return self._tensors.read(prefix + spec.name).to(torch.float32, copy=True)
 
     def _vector(self, name: str) -> Tensor:
@@ -153,17 +154,17 @@ class Weights:
         return self._dtype if self._dtype and self._dtype.itemsize < stored.itemsize else stored
 
     def _expect(self, prefix: str, weight: WeightSpec) -> None:
-        if isinstance(weight, VectorSpec):
-            self._loose_vectors[prefix + weight.name] = (weight.length,)
+        if isinstance(weight, TensorSpec):
+            self._loose_tensors[prefix + weight.name] = weight.shape
             return
         shapes: dict[str, Shape]
-        is_router = isinstance(weight, LinearSpec) and weight.role == "router"
+        role = weight.role if isinstance(weight, LinearSpec) else "dense"
         if isinstance(weight, NormSpec):
-            shapes = {weight.module: (weight.width,)}
+            shapes = {weight.module: (weight.width,)} if weight.module else {}
         else:
             shapes = {part.module: (part.height, weight.num_inputs) for part in weight.all_parts}
         for module, shape in shapes.items():
-            self._modules[prefix + module] = _Module(shape, weight.bias, bool(prefix), is_router)
+            self._modules[prefix + module] = _Module(shape, weight.bias, bool(prefix), role)
 
     def _tie(self) -> bool:
         """Points the embedding and the LM head at one stored matrix, and returns whether it did.
@@ -180,7 +181,7 @@ class Weights:
 
     def _open_all(self) -> None:
         """Checks every tensor's name and shape, and opens each matrix without reading it."""
-        vectors = dict(self._loose_vectors)
+        vectors = dict(self._loose_tensors)
         matrices: dict[str, tuple[Shape, bool]] = {}
         for name, (shape, has_bias, in_block, _) in self._modules.items():
             if len(shape) == 1:

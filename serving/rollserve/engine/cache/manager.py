@@ -3,6 +3,7 @@
 Each group has its own pool, and each sequence a block table for each group. A full-attention group
 holds blocks for all of a sequence. A sliding-window group holds them from the start of the window
 to the end of the longest chunk that can come next, and releases those that fall behind.
+The recurrent layers' group has no block tables, and is left to `states.py`.
 """
 
 from array import array
@@ -10,7 +11,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, cast
 
 from rollserve.engine.cache.block_pool import BlockPool
-from rollserve.engine.runner import CacheGroup, PagedCache
+from rollserve.engine.cache.states import StateCache
+from rollserve.engine.runner import NO_STATE, CacheGroup, PagedCache, StateUse
 from rollserve.engine.sequence import SequenceState
 
 
@@ -40,6 +42,9 @@ class CacheManager:
         self, groups: Sequence[CacheGroup], block_size: int, max_chunk: int, prefix_caching: bool
     ) -> None:
         """`max_chunk` is the most tokens that one sequence computes in a step."""
+        self.states: StateCache | None = None
+        if groups[-1].kind.is_recurrent:
+            self.states, groups = StateCache(groups[-1].num_blocks, block_size), groups[:-1]
         self.pools = [BlockPool(group.num_blocks) for group in groups]
         self.num_blocks = sum(group.num_blocks for group in groups)
         self._groups = groups
@@ -57,6 +62,8 @@ class CacheManager:
 
         Full attention needs the whole prompt's at once: a prefill that ran out would be wasted.
         """
+        if self.states and not (without or self.states.pool.num_free):
+            return False
         if all(
             most_blocks_held(group.kind, sequence.num_tokens, self._max_chunk, self._block_size)
             <= pool.num_free
@@ -72,6 +79,8 @@ class CacheManager:
         start = max(set.intersection(*hits), default=sequence.num_computed)
         sequence.branches_at = max(set.union(*hits), default=0)
         changes = self._changes(sequence, start, sequence.num_tokens)
+        if self.states:
+            self.states.admit(sequence, start)
         sequence.block_tables = [array("i") for _ in self._groups]
         sequence.num_released = [0] * len(self._groups)
         return self._skip_to(sequence, start, changes)
@@ -82,7 +91,11 @@ class CacheManager:
         if start == sequence.num_computed:
             return 0
         changes = self._changes(sequence, start, sequence.num_tokens)
-        return self._skip_to(sequence, start, changes) if self._fit(changes) else 0
+        if not self._fit(changes):
+            return 0
+        if self.states:
+            self.states.restore(sequence, start)
+        return self._skip_to(sequence, start, changes)
 
     def reserve(self, sequence: SequenceState, start: int, end: int) -> bool:
         """Takes blocks for a chunk from `start` towards `end`, or returns False if too few."""
@@ -104,8 +117,21 @@ class CacheManager:
         for group, pool in enumerate(self.pools):
             for index in range(max(first, sequence.num_released[group]), sequence.num_published):
                 pool.remember(sequence.block_tables[group][index], sequence.block_hashes[index])
+        if self.states:
+            self.states.publish(sequence, range(first, sequence.num_published))
+
+    def begin_step(self) -> None:
+        """Notes that the step which was planned last has ended."""
+        if self.states:
+            self.states.begin_step()
+
+    def state_use(self, sequence: SequenceState) -> StateUse:
+        """Returns the `state` of a sequence's next chunk. Call it once, after `publish`."""
+        return self.states.use(sequence) if self.states else NO_STATE
 
     def free(self, sequence: SequenceState) -> None:
+        if self.states:
+            self.states.free(sequence)
         for group, pool in enumerate(self.pools):
             pool.release(_held(sequence, group))
         sequence.block_tables, sequence.num_released = (), []
@@ -114,6 +140,9 @@ class CacheManager:
     def reset_prefix_cache(self) -> None:
         for pool in self.pools:
             pool.forget_all()
+        if self.states:
+            self.states.begin_step()
+            self.states.pool.forget_all()
 
     def tables_when_alone(self, num_tokens: int) -> list[list[int]]:
         """Returns block tables for a sequence that has the cache to itself, without the pools."""
@@ -153,6 +182,8 @@ class CacheManager:
                 elif last_miss < self._needed(group, position, position).start:
                     possible.add(position)
             positions.append(possible)
+        if self.states:
+            positions.append(self.states.hits(sequence, range(first, num_hashed)))
         return positions
 
     def _changes(self, sequence: SequenceState, start: int, end: int) -> list[_Change]:

@@ -32,7 +32,9 @@ class DraftModel:
         """`vocab_size` counts the tokens that both models have."""
         self._runner, self._sample_rows = runner, sample_rows
         self._vocab_size = vocab_size
-        capacity = runner.block_size * max(group.num_blocks for group in runner.cache_groups)
+        capacity = runner.block_size * max(
+            num_blocks for num_blocks, kind in runner.cache_groups if not kind.is_recurrent
+        )
         self._max_length = min(max_length, capacity)
         self._cache = CacheManager(
             runner.cache_groups, runner.block_size, _MAX_CHUNK + MAX_DRAFT, prefix_caching=True
@@ -45,6 +47,7 @@ class DraftModel:
 
         A long prompt takes several calls, so that no stream has to wait for all of it.
         """
+        self._cache.begin_step()
         ready, plan, budget = set(), [], _MAX_CHUNK
         for sequence in filter(None, map(self._follow, served)):
             if not sequence.num_uncomputed:  # it was preempted after the last draft
@@ -61,11 +64,13 @@ class DraftModel:
 
     def next_tokens(self, queries: Sequence[Query]) -> list[tuple[int, float] | None]:
         """Runs one step. Returns each token and its probability, or None for one of no use."""
+        self._cache.begin_step()
         plan = []
         for sequence_id, draft, _ in queries:
             sequence = self._sequences[sequence_id]
             if draft:
-                plan.append(_chunk(sequence, draft[-1:], sequence.num_tokens + len(draft) - 1))
+                start = sequence.num_tokens + len(draft) - 1
+                plan.append(self._chunk(sequence, draft[-1:], start, False, num_drafted=1))
             else:
                 plan.append(self._advance(sequence, sequence.num_uncomputed, samples=True))
         params = [query.params._replace(wants_logprob=True) for query in queries]
@@ -106,12 +111,23 @@ class DraftModel:
         token_ids = [min(i, self._vocab_size - 1) for i in sequence.token_ids(start, start + count)]
         sequence.num_computed += count
         self._cache.publish(sequence)
-        return _chunk(sequence, token_ids, start, samples)
+        return self._chunk(sequence, token_ids, start, samples)
 
-
-def _chunk(
-    sequence: SequenceState, token_ids: Sequence[int], start: int, samples: bool = True
-) -> Chunk:
-    return Chunk(
-        sequence.id, token_ids, start, len(sequence.prompt), sequence.block_tables, samples
-    )
+    def _chunk(
+        self,
+        sequence: SequenceState,
+        token_ids: Sequence[int],
+        start: int,
+        samples: bool,
+        num_drafted: int = 0,
+    ) -> Chunk:
+        return Chunk(
+            sequence.id,
+            token_ids,
+            start,
+            len(sequence.prompt),
+            sequence.block_tables,
+            samples,
+            num_drafted,
+            state=self._cache.state_use(sequence),
+        )

@@ -24,8 +24,10 @@ from rollserve.kernels.base import (
     Batch,
     Linear,
     NormParams,
+    RecurrentParams,
     Routing,
     Rows,
+    Temperature,
 )
 from rollserve.kernels.cpu.arena import Arena, huge_pages
 from rollserve.kernels.cpu.host import openmp_entry
@@ -39,7 +41,7 @@ from rollserve.kernels.cpu.packing import (
 from rollserve.kernels.quantize import Bits
 
 # In the order of the enums in kernels.h.
-_ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "swiglu_oai")
+_ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "swiglu_oai")
 _FORMATS = (torch.float32, torch.float16, torch.bfloat16, "compressed", 8, 4)
 
 
@@ -116,6 +118,12 @@ class CpuOps:
     def scatter(self, x: Rows, indices: Tensor, into: Rows) -> None:
         self.stream.scatter(x, indices.numpy(), into)
 
+    def multiply(self, x: Rows, factors: Rows, residual: Rows | None = None) -> Rows:
+        return self.stream.multiply(x, factors, residual)
+
+    def concatenate(self, parts: Sequence[Rows]) -> Rows:
+        return self.stream.concatenate(parts)
+
     def linear(
         self,
         affine: Affine,
@@ -124,6 +132,13 @@ class CpuOps:
         bits: Bits | None = None,
     ) -> "PackedLinear":
         return PackedLinear(self, affine, activation, gate, bits)
+
+    def block_diagonal(self, weights: Tensor) -> Callable[[Rows], Rows]:
+        kernel = self.kernels.BlockDiagonal([self.linear(Affine(own)).kernel for own in weights])
+        return lambda x: kernel.call(self.stream, x, self.mixed_precision)
+
+    def recurrent(self, spec: RecurrentParams) -> "CpuRecurrent":
+        return CpuRecurrent(self, spec)
 
     def experts(
         self,
@@ -207,6 +222,7 @@ class CpuExperts:
             top_k=routing.top_k,
             is_sigmoid=routing.scoring == "sigmoid",
             renormalise=routing.renormalise,
+            weighs_inputs=routing.weighs_inputs,
             scale=routing.scale,
             groups=routing.num_groups,
             top_groups=routing.top_groups,
@@ -245,6 +261,8 @@ class PagedAttention:
             softcap=spec.softcap or 0,
             window=spec.window or 0,
             sinks=_floats(spec.sinks),
+            is_chunked=spec.is_chunked,
+            temperature=spec.temperature or Temperature(0, 1),
         )
         self._num_kv_heads = spec.num_kv_heads
         self._dim: int = spec.head_dim + -spec.head_dim % ops.kernels.LANES
@@ -269,6 +287,34 @@ class PagedAttention:
 
     def __call__(self, qkv: Rows, batch: Batch) -> Rows:
         return self._kernel.call(self._stream, qkv, _converted(self._kernels, batch))
+
+
+class CpuRecurrent:
+    def __init__(self, ops: CpuOps, spec: RecurrentParams) -> None:
+        self._stream, (weight, bias) = ops.stream, spec.conv
+        self._kernel = ops.kernels.Recurrent(
+            is_delta=spec.is_delta,
+            key_heads=spec.num_key_heads,
+            key_dim=spec.key_dim,
+            heads=spec.num_heads,
+            head_dim=spec.head_dim,
+            conv_weight=_floats(weight.t().contiguous()),
+            conv_bias=_floats(torch.zeros(len(weight)) if bias is None else bias),
+            decay_rates=_floats(spec.decay_rates),
+            step_bias=_floats(spec.step_bias),
+            skip=_floats(spec.skip),
+            norm_weight=_floats(spec.norm_weight),
+            eps=spec.eps,
+        )
+        self.bytes_per_block: int = 4 * self._kernel.slot_size()
+        self.allocate(0)
+
+    def allocate(self, num_blocks: int) -> None:
+        memory = huge_pages(num_blocks * self.bytes_per_block, after=6 << 20)
+        self._slots = memory.numpy().view(np.float32).reshape(num_blocks, self.bytes_per_block // 4)
+
+    def __call__(self, x: Rows, spans: Tensor) -> Rows:
+        return self._kernel.call(self._stream, x, spans.numpy(), self._slots)
 
 
 def _converted(kernels: ModuleType, batch: Batch) -> object:

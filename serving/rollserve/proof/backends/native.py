@@ -233,13 +233,13 @@ class NativeBackend:
         if reference is None:
             return
         probe = reference.probe
-        config, count = reference.checkpoint.config, len(reference.checkpoint.spec.blocks)
+        recipe, count = reference.checkpoint.recipe, len(reference.checkpoint.spec.blocks)
         on_ranks = f" on {self._tp_size} ranks" if self._group else ""
         detail = f"{count} layers{on_ranks} against {reference.author}"
         require = partial(proof.require, own_code=reference.is_own_code)
 
         def build(in_fp32: bool) -> NativeRunner | LeaderRunner:
-            runner = self._build(ops, slice=(config, count), in_fp32=in_fp32)
+            runner = self._build(ops, slice=recipe, in_fp32=in_fp32)
             runner.allocate([CacheGroup(4, kind) for kind in runner.bytes_per_block])
             return runner
 

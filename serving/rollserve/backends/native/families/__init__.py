@@ -4,16 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollserve.backends.native.families import (
+    deepseek,
     gemma,
     gpt2,
     gpt_oss,
     granite,
     llama,
+    llama4,
     megatron,
     moe,
     mpt,
+    nemotron_h,
     olmo2,
     opt,
+    qwen3_5,
+    vision,
 )
 from rollserve.backends.native.families.base import Config, Family, as_written
 from rollserve.backends.native.spec import ModelSpec
@@ -21,9 +26,13 @@ from rollserve.backends.reference_config import ReferenceConfig
 from rollserve.errors import UnsupportedModelError, describe
 from rollserve.weights.formats import format_of
 
+_MODULES = (
+    deepseek, gemma, gpt2, gpt_oss, granite, llama, llama4, megatron, moe, mpt, nemotron_h, olmo2,
+    opt, qwen3_5, vision,
+)  # fmt: skip
 FAMILIES = {
     model_type: family
-    for module in (gemma, gpt2, gpt_oss, granite, llama, megatron, moe, mpt, olmo2, opt)
+    for module in _MODULES
     for family in module.FAMILIES
     for model_type in (family.name, *family.old_model_types)
 }
@@ -46,11 +55,20 @@ def spec_of(config: Mapping[str, Any]) -> ModelSpec:
         )
     format_of(config)  # raises if the weights' format is not supported
     try:
-        return family.describe(Config(config))
+        spec = family.describe(Config(config))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise UnsupportedModelError(
             f"its config has a value of the wrong kind ({describe(error)})"
         ) from None
+    if not any(layer.cache and not layer.cache.is_recurrent for layer in spec.layer_kinds):
+        raise UnsupportedModelError("it has no attention layer")
+    return spec
+
+
+def text_config_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the config of a native model's text half, which for most is the whole."""
+    family = family_of(config)
+    return family.text_config(Config(config)).values if family and family.text_config else config
 
 
 def reference_config_of(config: Mapping[str, Any]) -> ReferenceConfig:

@@ -13,6 +13,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "relu": "relu",
+    "relu2": "relu2",
     "gelu": "gelu",
     "gelu_python": "gelu",
     "gelu_new": "gelu_tanh",
@@ -69,3 +70,5 @@ class Family:
     reference_config: Callable[[Config], ReferenceConfig] = as_written
     old_model_types: tuple[str, ...] = ()
     expert_size_key: str | None = None  # by which the proof makes the experts smaller
+    # Of a model that also sees or hears: returns the config of the text model alone.
+    text_config: Callable[[Config], Config] | None = None

@@ -85,7 +85,16 @@ def gemma2(config: Config) -> ModelSpec:
 
 def gemma3(config: Config) -> ModelSpec:
     """Gemma 3, whose sliding-window layers have their own RoPE base, and no RoPE scaling."""
-    config = _with_defaults(config.with_defaults(max_position_embeddings=131072))
+    # The vision checkpoints leave out whatever has its default.
+    config = config.with_defaults(
+        vocab_size=262_208,
+        hidden_size=2304,
+        intermediate_size=9216,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        max_position_embeddings=131072,
+    )
+    config = _with_defaults(config)
     config.require("attn_logit_softcapping")  # transformers reads it, and then does not apply it
     period = config.get("sliding_window_pattern", "_sliding_window_pattern", default=6)
     attention = with_qk_norms(_attention(config), _norm(config))

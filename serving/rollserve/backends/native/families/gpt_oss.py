@@ -12,7 +12,7 @@ from rollserve.backends.native.families.llama import (
 )
 from rollserve.backends.native.families.moe import STACKS, expert_mlp
 from rollserve.backends.native.layers.experts import ExpertsSpec
-from rollserve.backends.native.layers.weight_specs import VectorSpec
+from rollserve.backends.native.layers.weight_specs import TensorSpec
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.backends.native.tensor_names import Layouts, Stack
 from rollserve.kernels.base import Routing
@@ -48,7 +48,7 @@ def gpt_oss(config: Config) -> ModelSpec:
     config.require("swiglu_limit", 7)
     config.require("swiglu_alpha", 1.702)
     attention, norm = llama_attention(config), llama_norm(config)
-    attention = replace(attention, sinks=VectorSpec("self_attn.sinks", attention.num_heads))
+    attention = replace(attention, sinks=TensorSpec("self_attn.sinks", (attention.num_heads,)))
     expert = expert_mlp(config, config.get("intermediate_size"))
     experts = ExpertsSpec(
         config.get("num_local_experts", "num_experts"),

@@ -11,6 +11,7 @@ from rollserve.backends.native.layers.base import LayerSpec
 from rollserve.backends.native.layers.mlp import MlpSpec
 from rollserve.backends.native.layers.weight_specs import NormSpec
 from rollserve.backends.native.spec import EmbeddingSpec, LmHeadSpec, ModelSpec, matrix
+from rollserve.kernels.base import Temperature
 
 
 def llama_norm(config: Config) -> NormSpec:
@@ -49,7 +50,7 @@ def llama_mlp(config: Config) -> MlpSpec:
     )
 
 
-def llama_block(norm: NormSpec, attention: AttentionSpec, mlp: LayerSpec) -> BlockSpec:
+def llama_block(norm: NormSpec, attention: LayerSpec, mlp: LayerSpec) -> BlockSpec:
     return Sequential(
         Branch(norm.named("input_layernorm"), attention),
         Branch(norm.named("post_attention_layernorm"), mlp),
@@ -117,6 +118,20 @@ def llama(config: Config) -> ModelSpec:
 def mistral(config: Config) -> ModelSpec:
     config = config.with_defaults(sliding_window=4096, max_position_embeddings=131072)
     return _like_llama(config, with_windows(config, llama_attention(config)))
+
+
+def ministral3(config: Config) -> ModelSpec:
+    """Mistral with queries that are sharpened beyond the trained context."""
+    config = config.with_defaults(
+        head_dim=128, num_key_value_heads=8, rms_norm_eps=1e-5, max_position_embeddings=262144
+    )
+    rope = Config(config.get("rope_parameters", "rope_scaling"))
+    temperature = Temperature(
+        rope.get("llama_4_scaling_beta"), rope.get("original_max_position_embeddings")
+    )
+    window = config.get("sliding_window", default=None)
+    attention = replace(llama_attention(config), window=window, temperature=temperature)
+    return _like_llama(config, [attention] * config.get("num_hidden_layers"))
 
 
 def smollm3(config: Config) -> ModelSpec:
@@ -201,6 +216,7 @@ def starcoder2(config: Config) -> ModelSpec:
 FAMILIES = (
     Family("llama", ("LlamaForCausalLM", "LLaMAForCausalLM"), llama),
     Family("mistral", ("MistralForCausalLM",), mistral),
+    Family("ministral3", ("Ministral3ForCausalLM",), ministral3),
     Family("smollm3", ("SmolLM3ForCausalLM",), smollm3),
     Family("qwen2", ("Qwen2ForCausalLM",), qwen2),
     Family("qwen3", ("Qwen3ForCausalLM",), qwen3),

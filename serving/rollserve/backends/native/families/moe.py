@@ -1,4 +1,4 @@
-"""Llama with a mixture of experts for its MLP: Mixtral, Qwen3-MoE and GLM-4.5, and their parts."""
+"""Llama with a mixture of experts for its MLP: Mixtral and Qwen3-MoE, and their parts."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,11 +12,9 @@ from rollserve.backends.native.families.llama import (
     llama_norm,
     with_qk_norms,
 )
-from rollserve.backends.native.layers.attention import AttentionSpec
 from rollserve.backends.native.layers.base import LayerSpec
 from rollserve.backends.native.layers.experts import ExpertsSpec
 from rollserve.backends.native.layers.mlp import MlpSpec
-from rollserve.backends.native.layers.weight_specs import VectorSpec
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.backends.native.tensor_names import Layouts, Stack
 from rollserve.kernels.base import Routing
@@ -49,33 +47,9 @@ def mixtral_experts(config: Config) -> ExpertsSpec:
     )
 
 
-def deepseek_experts(config: Config) -> ExpertsSpec:
-    """Returns DeepSeek V3's kind: sigmoid scores with a bias, groups, and shared experts."""
-    config.require("scoring_func", "sigmoid")
-    config.require("topk_method", "noaux_tc")
-    count, size = config.get("n_routed_experts"), config.get("moe_intermediate_size")
-    routing = Routing(
-        config.get("num_experts_per_tok"),
-        "sigmoid",
-        renormalise=config.get("norm_topk_prob", default=True),
-        scale=config.get("routed_scaling_factor"),
-        num_groups=config.get("n_group"),
-        top_groups=config.get("topk_group"),
-    )
-    shared_size = size * config.get("n_shared_experts", default=1)
-    return ExpertsSpec(
-        count,
-        expert_mlp(config, size),
-        routing,
-        router="mlp.gate",
-        score_bias=VectorSpec("mlp.gate.e_score_correction_bias", count),
-        shared=expert_mlp(config, shared_size, "mlp.shared_experts") if shared_size else None,
-    )
-
-
 def moe_model(
     config: Config,
-    attention: AttentionSpec,
+    attention: LayerSpec,
     mlps: Sequence[LayerSpec],
     renames: tuple[tuple[str, str], ...] = (),
 ) -> ModelSpec:
@@ -124,31 +98,9 @@ def qwen3_moe(config: Config) -> ModelSpec:
     return moe_model(config, attention, mlps)
 
 
-def glm4_moe(config: Config) -> ModelSpec:
-    config = config.with_defaults(
-        num_key_value_heads=8,
-        rms_norm_eps=1e-5,
-        max_position_embeddings=131072,
-        routed_scaling_factor=1,
-        n_group=1,
-        topk_group=1,
-    )
-    attention = replace(llama_attention(config, rotary_share=0.5), out_bias=False)
-    if config.get("use_qk_norm", default=False):
-        attention = with_qk_norms(attention, llama_norm(config))
-    count, experts = config.get("num_hidden_layers"), deepseek_experts(config)
-    first = config.get("first_k_dense_replace", default=1)
-    mlps = [llama_mlp(config) if index < first else experts for index in range(count)]
-    spec = moe_model(config, attention, mlps)
-    # The layers for multi-token prediction are stored after the model's own.
-    extra = config.get("num_nextn_predict_layers", "num_mtp_layers", default=1)
-    return replace(spec, unused=tuple(map(spec.block_name, range(count, count + extra))))
-
-
 FAMILIES = (
     Family("mixtral", ("MixtralForCausalLM",), mixtral, expert_size_key="intermediate_size"),
     Family(
         "qwen3_moe", ("Qwen3MoeForCausalLM",), qwen3_moe, expert_size_key="moe_intermediate_size"
     ),
-    Family("glm4_moe", ("Glm4MoeForCausalLM",), glm4_moe, expert_size_key="moe_intermediate_size"),
 )

@@ -12,12 +12,21 @@ from rollserve.backends.native.layers.weight_specs import (
     LinearSpec,
     NormSpec,
     Part,
-    VectorSpec,
+    TensorSpec,
     WeightSpec,
 )
 from rollserve.backends.native.shard import WHOLE, Shard
 from rollserve.engine.runner import PagedCache
-from rollserve.kernels.base import BLOCK_SIZE, AttentionParams, Batch, Ops, Rotary, Rows, Span
+from rollserve.kernels.base import (
+    BLOCK_SIZE,
+    AttentionParams,
+    Batch,
+    Ops,
+    Rotary,
+    Rows,
+    Span,
+    Temperature,
+)
 
 
 @dataclass(frozen=True)
@@ -41,11 +50,21 @@ class AttentionSpec(LayerSpec):
     # For each head by itself, or for all of them at once, as its width says.
     q_norm: NormSpec | None = None
     k_norm: NormSpec | None = None
-    sinks: VectorSpec | None = None
+    sinks: TensorSpec | None = None
+    is_chunked: bool = False  # the window begins at a multiple of its length, and does not slide
+    temperature: Temperature | None = None
+    # After each head's query, its module has a gate for that head's output.
+    is_gated: bool = False
 
     @property
     def lacks_on_gpu(self) -> str | None:
-        return "attention sinks" if self.sinks else None
+        options = {
+            "attention sinks": self.sinks,
+            "chunked attention": self.is_chunked,
+            "attention temperature": self.temperature,
+            "gated attention": self.is_gated,
+        }
+        return next((name for name, value in options.items() if value), None)
 
     @property
     def cache(self) -> PagedCache:
@@ -66,7 +85,7 @@ class AttentionSpec(LayerSpec):
         return 2 * len(kv_heads) * self.head_dim * min(length, self.window or length)
 
     def weights(self, shard: Shard) -> list[WeightSpec]:
-        others = filter(None, (self.q_norm, self.k_norm, self.sinks))
+        others = filter(None, (self.q_norm, self.k_norm, self.sinks, self.gate_linear(shard)))
         return [self.qkv_linear(shard), self.out_linear(shard), *others]
 
     def build(self, loader: Loader) -> "Attention":
@@ -86,7 +105,7 @@ class AttentionSpec(LayerSpec):
         if not isinstance(self.qkv, str):
             q, k, v = self.qkv
             parts = [
-                self._part(q, num_heads, [heads]),
+                self._gated_part(heads, 0) if self.is_gated else self._part(q, num_heads, [heads]),
                 self._part(k, num_kv_heads, [kv_heads]),
                 self._part(v, num_kv_heads, [kv_heads]),
             ]
@@ -101,6 +120,12 @@ class AttentionSpec(LayerSpec):
             runs = [heads, *(range(at + kv_heads.start, at + kv_heads.stop) for at in starts)]
         fused = self._part(self.qkv, num_heads + 2 * num_kv_heads, runs)
         return LinearSpec((fused,), self.hidden_size, self.qkv_bias)
+
+    def gate_linear(self, shard: Shard) -> LinearSpec | None:
+        if not self.is_gated:
+            return None
+        part = self._gated_part(self._heads_of(shard)[0], 1)
+        return LinearSpec((part,), self.hidden_size, self.qkv_bias, "sigmoid")
 
     def out_linear(self, shard: Shard) -> LinearSpec:
         heads, _ = self._heads_of(shard)
@@ -129,6 +154,8 @@ class AttentionSpec(LayerSpec):
             softcap=self.softcap,
             clip=self.clip_qkv,
             sinks=None if sinks is None else sinks[list(heads)],
+            is_chunked=self.is_chunked,
+            temperature=self.temperature,
         )
 
     def kernel_checks(self) -> Mapping[str, Callable[[Synthetic], list[Rows]]]:
@@ -142,6 +169,10 @@ class AttentionSpec(LayerSpec):
     def _part(self, module: str, num_heads: int, runs: list[range]) -> Part:
         return Part(module, num_heads * self.head_dim, tuple(map(self._rows_of, runs)))
 
+    def _gated_part(self, heads: range, half: int) -> Part:
+        runs = [range(2 * head + half, 2 * head + half + 1) for head in heads]
+        return self._part(self.qkv[0], 2 * self.num_heads, runs)
+
     def _rows_of(self, heads: range) -> range:
         return range(heads.start * self.head_dim, heads.stop * self.head_dim)
 
@@ -149,7 +180,7 @@ class AttentionSpec(LayerSpec):
 class Attention:
     def __init__(self, spec: AttentionSpec, loader: Loader) -> None:
         rotary = loader.rotary(spec.rope) if spec.rope else None
-        sinks = loader.vector(spec.sinks) if spec.sinks else None
+        sinks = loader.tensor(spec.sinks) if spec.sinks else None
         params = replace(
             spec.params(loader.shard, loader.ops, rotary, sinks),
             query_norm=loader.norm_params(spec.q_norm) if spec.q_norm else None,
@@ -157,12 +188,16 @@ class Attention:
         )
         self.cache = spec.cache
         self.qkv = loader.linear(spec.qkv_linear(loader.shard))
+        gate = spec.gate_linear(loader.shard)
+        self.gate = loader.linear(gate) if gate else None
         self.attend = loader.ops.attention(params)
         self.out = loader.linear(spec.out_linear(loader.shard))
         loader.register_cache(self.cache, self.attend)
 
     def __call__(self, x: Rows, context: ForwardContext, residual: Rows | None = None) -> Rows:
         attended = self.attend(self.qkv(x, context.all_rows), context.batches[self.cache])
+        if self.gate:
+            attended = context.ops.multiply(attended, self.gate(x, context.all_rows))
         return self.out(attended, context, residual)
 
 
@@ -190,10 +225,12 @@ def _run_kernel(spec: AttentionSpec, synthetic: Synthetic) -> Iterator[Rows]:
     ops, width = synthetic.ops, spec.qkv_linear(WHOLE).num_outputs
     rotary = spec.rope.table([256], ops.device) if spec.rope else None
     params = replace(
-        spec.params(WHOLE, ops, rotary, synthetic.vector(spec.num_heads) if spec.sinks else None),
+        spec.params(WHOLE, ops, rotary, synthetic.tensor(spec.num_heads) if spec.sinks else None),
         query_norm=synthetic.norm_params(spec.q_norm) if spec.q_norm else None,
         key_norm=synthetic.norm_params(spec.k_norm) if spec.k_norm else None,
     )
+    if spec.temperature:
+        params = replace(params, temperature=spec.temperature._replace(period=7))
     for window, num_blocks, steps in _cases(synthetic.under_test):
         attend = ops.attention(replace(params, window=spec.window and window))
         attend.allocate(num_blocks)

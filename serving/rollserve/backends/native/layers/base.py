@@ -11,12 +11,12 @@ from rollserve.backends.native.layers.positions import Rope
 from rollserve.backends.native.layers.weight_specs import (
     LinearSpec,
     NormSpec,
-    VectorSpec,
+    TensorSpec,
     WeightSpec,
 )
 from rollserve.backends.native.shard import Shard
 from rollserve.engine.runner import PagedCache
-from rollserve.kernels.base import Attention, Batch, Linear, Norm, NormParams, Ops, Rotary, Rows
+from rollserve.kernels.base import Batch, Cached, Linear, Norm, NormParams, Ops, Rotary, Rows
 
 
 class LoraDeltas(Protocol):
@@ -35,6 +35,7 @@ class ForwardContext:
     lora: LoraDeltas
     # In the last block: the rows that give logits. All are cached, and only these go further.
     output_rows: Tensor | None = None
+    state_spans: Tensor | None = None  # a `StateSpan.table`, if any layer is recurrent
 
     def select(self, x: Rows) -> Rows:
         return x if self.output_rows is None else self.ops.select(x, self.output_rows)
@@ -71,7 +72,10 @@ class Loader(Protocol):
     def linear_op(self, spec: LinearSpec) -> Linear:
         """Returns the bare op, without either."""
 
-    def vector(self, spec: VectorSpec) -> Tensor: ...
+    def matrix(self, spec: LinearSpec) -> Tensor:
+        """Returns this rank's weights, for a layer that builds its own op of them."""
+
+    def tensor(self, spec: TensorSpec) -> Tensor: ...
 
     def norm(self, spec: NormSpec) -> Norm: ...
 
@@ -79,7 +83,7 @@ class Loader(Protocol):
 
     def rotary(self, rope: Rope) -> Rotary: ...
 
-    def register_cache(self, kind: PagedCache, op: Attention) -> None:
+    def register_cache(self, kind: PagedCache, op: Cached) -> None:
         """Has the runner allocate its blocks."""
 
 
@@ -93,7 +97,7 @@ class Synthetic(Protocol):
 
     def linear(self, spec: LinearSpec) -> Linear: ...
 
-    def vector(self, length: int) -> Tensor: ...
+    def tensor(self, *shape: int) -> Tensor: ...
 
     def inputs(self, num_rows: int, width: int) -> Rows: ...
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from rollserve.backends.native.layers.base import ForwardContext, LayerSpec, Loader, Synthetic
 from rollserve.backends.native.layers.mlp import MlpSpec
-from rollserve.backends.native.layers.weight_specs import LinearSpec, Part, VectorSpec, WeightSpec
+from rollserve.backends.native.layers.weight_specs import LinearSpec, Part, TensorSpec, WeightSpec
 from rollserve.backends.native.shard import WHOLE, Shard
 from rollserve.kernels.base import Routing, Rows
 
@@ -20,8 +20,11 @@ class ExpertsSpec(LayerSpec):
     routing: Routing
     router: str
     router_bias: bool = False
-    score_bias: VectorSpec | None = None  # which changes the choice, but not the weights
+    score_bias: TensorSpec | None = None  # which changes the choice, but not the weights
     shared: MlpSpec | None = None  # an expert that every token goes through
+    shared_gate: str | None = None  # a module with one output, whose sigmoid weighs that expert
+    # If the routed experts work in a narrower space: the projections into it, and out of it.
+    latent: tuple[LinearSpec, LinearSpec] | None = None
 
     def __post_init__(self) -> None:
         routing, (size, rest) = self.routing, divmod(self.num_experts, self.routing.num_groups)
@@ -38,7 +41,15 @@ class ExpertsSpec(LayerSpec):
     @property
     def router_linear(self) -> LinearSpec:
         parts = (Part.whole(self.router, self.num_experts),)
-        return LinearSpec(parts, self.expert.hidden_size, self.router_bias, role="router")
+        hidden_size = self.latent[0].num_inputs if self.latent else self.expert.hidden_size
+        return LinearSpec(parts, hidden_size, self.router_bias, role="router")
+
+    @property
+    def shared_gate_linear(self) -> LinearSpec | None:
+        if not self.shared_gate:
+            return None
+        parts = (Part.whole(self.shared_gate, 1),)
+        return replace(self.router_linear, parts=parts, bias=False, activation="sigmoid")
 
     def expert_linears(self, shard: Shard) -> Iterator[tuple[LinearSpec, LinearSpec]]:
         for number in range(self.num_experts):
@@ -54,7 +65,8 @@ class ExpertsSpec(LayerSpec):
     def weights(self, shard: Shard) -> list[WeightSpec]:
         return [
             self.router_linear,
-            *filter(None, [self.score_bias]),
+            *filter(None, [self.score_bias, self.shared_gate_linear]),
+            *(self.latent or ()),
             *(self.shared.weights(shard) if self.shared else ()),
             *(linear for pair in self.expert_linears(shard) for linear in pair),
         ]
@@ -74,20 +86,33 @@ class MixtureOfExperts:
         self._shard = loader.shard
         self.router = loader.linear_op(spec.router_linear)
         self.shared = spec.shared.build(loader) if spec.shared else None
+        gate = spec.shared_gate_linear
+        self.shared_gate = loader.linear_op(gate) if gate else None
+        self.latent = list(map(loader.linear, spec.latent or ()))
         self.experts = loader.ops.experts(
             [
                 (loader.linear_op(up), loader.linear_op(down))
                 for up, down in spec.expert_linears(loader.shard)
             ],
             spec.routing,
-            loader.vector(spec.score_bias) if spec.score_bias else None,
+            loader.tensor(spec.score_bias) if spec.score_bias else None,
         )
 
     def __call__(self, x: Rows, context: ForwardContext, residual: Rows | None = None) -> Rows:
         x, context = context.select(x), context.selected
-        if self.shared:
+        if self.shared and self.shared_gate:
+            residual = context.ops.multiply(self.shared(x, context), self.shared_gate(x), residual)
+        elif self.shared:
             residual = self.shared(x, context, residual)
-        partial_sum = self.experts(x, self.router(x), residual if self._shard.is_first else None)
+        if not self.latent:
+            return self._routed(x, self.router(x), context, residual)
+        narrow, widen = self.latent
+        return widen(self._routed(narrow(x, context), self.router(x), context), context, residual)
+
+    def _routed(
+        self, x: Rows, logits: Rows, context: ForwardContext, residual: Rows | None = None
+    ) -> Rows:
+        partial_sum = self.experts(x, logits, residual if self._shard.is_first else None)
         return self._shard.sum_over_ranks(partial_sum, context.ops)
 
 
@@ -100,7 +125,7 @@ def _run_kernel(spec: ExpertsSpec, synthetic: Synthetic) -> list[Rows]:
     up, down = small.weights(WHOLE)
     distinct = [(synthetic.linear(up), synthetic.linear(down)) for _ in range(_CHECKED_DISTINCT)]
     layers = [distinct[number % len(distinct)] for number in range(spec.num_experts)]
-    bias = synthetic.vector(spec.num_experts) / 10 if spec.score_bias else None
+    bias = synthetic.tensor(spec.num_experts) / 10 if spec.score_bias else None
     experts = synthetic.ops.experts(layers, spec.routing, bias)
     widths = small.hidden_size, spec.num_experts  # of the inputs and the logits
     return [

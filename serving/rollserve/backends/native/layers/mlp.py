@@ -18,6 +18,10 @@ class MlpSpec(LayerSpec):
     gate: str | None = None  # if it is the same module as `up`, its rows come first there
     bias: bool = False
 
+    @property
+    def lacks_on_gpu(self) -> str | None:
+        return "squared ReLU" if self.activation == "relu2" else None
+
     def weights(self, shard: Shard) -> tuple[LinearSpec, LinearSpec]:
         size, units = self.intermediate_size, shard.share_of(self.intermediate_size)
         offset = size if self.gate == self.up else 0

@@ -32,8 +32,9 @@ class LinearSpec:
     activation: Activation | None = None
     gate: Part | None = None  # with one, the result is activation(gate(x)) * parts(x)
     split_inputs: range | None = None  # this rank's, if the ranks' results have to be summed
-    # Only dense ones take LoRA. A router is never rounded, as that would change its choices.
-    role: Literal["dense", "expert", "router"] = "dense"
+    # Only dense ones take LoRA. A router is never rounded, as that would change its choices. A
+    # folded one is not quantised: its layer makes other matrices of it.
+    role: Literal["dense", "expert", "router", "folded"] = "dense"
 
     @property
     def all_parts(self) -> tuple[Part, ...]:
@@ -50,7 +51,10 @@ class LinearSpec:
 
 @dataclass(frozen=True)
 class NormSpec:
-    """RMSNorm or LayerNorm. Gemma's RMSNorm stores each scale less one."""
+    """RMSNorm or LayerNorm. Gemma's RMSNorm stores each scale less one.
+
+    One that is not named has no weights.
+    """
 
     width: int
     eps: float
@@ -63,11 +67,11 @@ class NormSpec:
 
 
 @dataclass(frozen=True)
-class VectorSpec:
-    """A tensor that is no module's weight or bias. It is used in fp32."""
+class TensorSpec:
+    """A tensor that belongs to no linear op or norm. It is used in fp32."""
 
     name: str
-    length: int
+    shape: tuple[int, ...]
 
 
-WeightSpec = LinearSpec | NormSpec | VectorSpec
+WeightSpec = LinearSpec | NormSpec | TensorSpec

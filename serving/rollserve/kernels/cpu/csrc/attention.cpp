@@ -37,6 +37,7 @@ struct Job {
 
 Query query_at(const AttentionArgs& a, int64_t token, int64_t head) {
   const int32_t end = a.positions[token] + 1;
+  if (a.is_chunked) return {token, head, {(end - 1) / a.window * a.window, end}};
   return {token, head, {a.window ? std::max(0, end - a.window) : 0, end}};
 }
 
@@ -122,7 +123,11 @@ template <int PerWord>
 void read_query(const AttentionArgs& a, const Query& query, Word* words) {
   const int64_t head_dim = a.cache.head_dim;
   const float* x = a.qkv + (query.token * (a.heads + 2 * a.cache.kv_heads) + query.head) * head_dim;
-  const auto scaled = [&](int64_t d) { return load_first(x + d, head_dim - d) * a.scale; };
+  float scale = a.scale;
+  if (const auto [strength, period, offset] = a.temperature; strength) {
+    scale *= 1 + strength * std::log1p(float((query.sees.end - 1 + offset) / period));
+  }
+  const auto scaled = [&](int64_t d) { return load_first(x + d, head_dim - d) * scale; };
   for (int64_t d = 0; d < a.cache.dim; d += PerWord * kLanes) {
     if (PerWord == 1) store(words + d, scaled(d));
 #if HAS_BF16_DOT

@@ -174,13 +174,44 @@ struct Linear {
   }
 };
 
+class BlockDiagonal {
+ public:
+  explicit BlockDiagonal(const std::vector<Linear>& blocks) {
+    REQUIRE(!blocks.empty());
+    std::vector<LinearArgs> args;
+    for (const Linear& block : blocks) {
+      REQUIRE(block.depth == blocks[0].depth && block.width == blocks[0].width);
+      args.push_back(block.args());
+    }
+    arrays_ = std::make_shared<Arrays>(Arrays{blocks, std::move(args)});
+  }
+
+  Rows call(Stream& stream, const Rows& x, bool mixed_precision) const {
+    const int64_t count = arrays_->blocks.size();
+    REQUIRE(x.width == count * arrays_->blocks[0].depth);
+    const Rows out = stream.output(x.count, count * arrays_->blocks[0].width);
+    stream.add([=, arrays = arrays_, from = stream.hold(x), rows = x.count, to = out.data()] {
+      block_diagonal(arrays->args.data(), count, from, rows, mixed_precision, to);
+    });
+    return out;
+  }
+
+ private:
+  struct Arrays {
+    std::vector<Linear> blocks;
+    std::vector<LinearArgs> args;
+  };
+  std::shared_ptr<const Arrays> arrays_;
+};
+
 class Experts {
  public:
   using Layers = std::vector<std::tuple<Linear, Linear>>;
 
-  Experts(const Layers& layers, int64_t top_k, bool is_sigmoid, bool renormalise, float scale,
-          int64_t groups, int64_t top_groups, MaybeFloats<1> bias)
-      : routing_{top_k, is_sigmoid, renormalise, scale, groups, top_groups, data_or_null(bias)} {
+  Experts(const Layers& layers, int64_t top_k, bool is_sigmoid, bool renormalise,
+          bool weighs_inputs, float scale, int64_t groups, int64_t top_groups, MaybeFloats<1> bias)
+      : routing_{top_k, is_sigmoid, renormalise, weighs_inputs,
+                 scale, groups,     top_groups,  data_or_null(bias)} {
     const int64_t count = layers.size();
     REQUIRE(count > 0 && groups > 0 && count % groups == 0 && (!bias || dim(*bias, 0) == count));
     REQUIRE(top_groups == groups || (top_groups < groups && count >= 2 * groups));
@@ -289,6 +320,8 @@ struct Attention {
   float scale, softcap;
   int32_t window;
   MaybeFloats<1> sinks;
+  bool is_chunked;
+  std::tuple<float, int32_t, int32_t> temperature;
 
   Cache cache() const {
     const Cache cache{pages.data(), dim(pages, 1), head_dim, is_bf16, round_up(head_dim, kLanes)};
@@ -317,6 +350,8 @@ struct Attention {
     });
     REQUIRE(!alibi_slopes || dim(*alibi_slopes, 0) == heads);
     REQUIRE(!sinks || dim(*sinks, 0) == heads);
+    const auto [strength, period, offset] = temperature;
+    REQUIRE((!is_chunked || window > 0) && period > 0 && (offset == 0 || offset == 1));
     const Rows out = stream.output(tokens, heads * head_dim);
     const WriteArgs write{stream.hold(qkv),
                           cache,
@@ -344,7 +379,9 @@ struct Attention {
                              sequences,
                              max_blocks,
                              heads,
-                             data_or_null(sinks)};
+                             data_or_null(sinks),
+                             is_chunked,
+                             {strength, period, offset}};
     stream.add([write, read, batch, op = *this] {
       rotate_and_cache(write);
       attention(read);
@@ -352,6 +389,98 @@ struct Attention {
     return out;
   }
 };
+
+struct RecurrentOp {
+  bool is_delta;
+  int64_t key_heads, key_dim, heads, head_dim;
+  Floats<2> conv_weight;
+  Floats<1> conv_bias, decay_rates, step_bias, skip, norm_weight;
+  float eps;
+
+  Recurrent layer() const {
+    const Recurrent r{is_delta,
+                      key_heads,
+                      key_dim,
+                      heads,
+                      head_dim,
+                      dim(conv_weight, 0),
+                      conv_weight.data(),
+                      conv_bias.data(),
+                      decay_rates.data(),
+                      step_bias.data(),
+                      skip.data(),
+                      norm_weight.data(),
+                      eps};
+    REQUIRE(key_heads > 0 && key_dim > 0 && heads > 0 && head_dim > 0 && heads % key_heads == 0);
+    REQUIRE(r.taps > 0 && dim(conv_weight, 1) == r.conv_width());
+    REQUIRE(dim(conv_bias, 0) == r.conv_width() && dim(norm_weight, 0) == r.out_width());
+    REQUIRE(dim(decay_rates, 0) == heads && dim(step_bias, 0) == heads && dim(skip, 0) == heads);
+    return r;
+  }
+
+  Rows call(Stream& stream, const Rows& x, Array<int32_t, 2> spans, Floats<2> slots) const {
+    const Recurrent r = layer();
+    REQUIRE(x.width == r.in_width() && dim(slots, 1) == r.slot_size());
+    REQUIRE(dim(spans, 1) * sizeof(int32_t) == sizeof(StateSpan));
+    const auto* first = reinterpret_cast<const StateSpan*>(spans.data());
+    stream.check([spans, first, rows = x.count, num_slots = dim(slots, 0)] {
+      const auto is_slot = [&](int32_t slot) { return slot >= 0 && slot < num_slots; };
+      int64_t total = 0;
+      for (const StateSpan* s = first; s != first + dim(spans, 0); total += s++->length) {
+        REQUIRE(s->row >= 0 && s->length > 0 && s->length <= rows - s->row);
+        REQUIRE(is_slot(s->slot) && (s->source == -1 || is_slot(s->source)));
+        REQUIRE(s->num_replayed >= 0 && s->num_replayed <= kMaxUncommitted);
+        REQUIRE(s->source == s->slot || (s->num_replayed == 0 && s->num_committed > 0));
+        REQUIRE(s->num_committed >= 0 && s->num_committed <= s->length);
+        const int64_t kept = s->num_committed ? -s->num_committed : s->num_replayed;
+        REQUIRE(kept + s->length <= kMaxUncommitted);
+        for (const auto [after, slot] : s->snapshots) {
+          REQUIRE(after == 0 || (after > 0 && after <= s->length && is_slot(slot)));
+        }
+      }
+      REQUIRE(total == rows);
+    });
+    const Rows out = stream.output(x.count, r.out_width());
+    const RecurrentArgs args{r, stream.hold(x), first, dim(spans, 0), slots.data(), out.data()};
+    stream.add([args, spans, slots, op = *this] { recurrent(args); });
+    return out;
+  }
+};
+
+Rows multiply_rows(Stream& stream, const Rows& x, const Rows& factors, const Rows* residual) {
+  REQUIRE(factors.count == x.count && (factors.width == x.width || factors.width == 1));
+  const Rows out = stream.output(x.count, x.width);
+  const MultiplyArgs args{stream.hold(x),
+                          stream.hold(factors),
+                          hold_residual(stream, residual, out),
+                          out.data(),
+                          x.count,
+                          x.width,
+                          factors.width == 1};
+  stream.add([args] { multiply(args); });
+  return out;
+}
+
+Rows concatenate(Stream& stream, const std::vector<Rows>& parts) {
+  REQUIRE(!parts.empty());
+  int64_t total = 0;
+  for (const Rows& part : parts) {
+    REQUIRE(part.count == parts[0].count);
+    total += part.width;
+  }
+  const Rows out = stream.output(parts[0].count, total);
+  int64_t column = 0;
+  for (const Rows& part : parts) {
+    stream.add(
+        [=, from = stream.hold(part), to = out.data(), rows = part.count, width = part.width] {
+          for (int64_t row = 0; row < rows; ++row) {
+            std::copy_n(from + row * width, width, to + row * total + column);
+          }
+        });
+    column += part.width;
+  }
+  return out;
+}
 
 Rows select(Stream& stream, const Rows& x, Indices rows) {
   stream.check([rows, count = x.count] { REQUIRE(reach(rows) <= count); });
@@ -464,6 +593,8 @@ EXPANDED_MODULE(MODULE_NAME, m) {
            [](Stream& stream, const Recording& recording) { stream.replay(recording.stream); })
       .def("select", ::rollserve::select)
       .def("zeros", zeros)
+      .def("multiply", multiply_rows, "x"_a, "factors"_a, "residual"_a.none())
+      .def("concatenate", concatenate)
       .def("scatter", scatter)
       .def("result", result);
   nb::class_<Batch>(m, "Batch")
@@ -474,11 +605,22 @@ EXPANDED_MODULE(MODULE_NAME, m) {
       .def("call", &Linear::call, "stream"_a, "x"_a, "residual"_a.none(), "lora_delta"_a.none(),
            "mixed_precision"_a)
       .def("lookup", &Linear::lookup);
+  nb::class_<BlockDiagonal>(m, "BlockDiagonal")
+      .def(nb::init<const std::vector<Linear>&>())
+      .def("call", &BlockDiagonal::call);
+  nb::class_<RecurrentOp>(m, "Recurrent")
+      .def(nb::init<bool, int64_t, int64_t, int64_t, int64_t, Floats<2>, Floats<1>, Floats<1>,
+                    Floats<1>, Floats<1>, Floats<1>, float>(),
+           "is_delta"_a, "key_heads"_a, "key_dim"_a, "heads"_a, "head_dim"_a, "conv_weight"_a,
+           "conv_bias"_a, "decay_rates"_a, "step_bias"_a, "skip"_a, "norm_weight"_a, "eps"_a)
+      .def("slot_size", [](const RecurrentOp& op) { return op.layer().slot_size(); })
+      .def("call", &RecurrentOp::call, "stream"_a, "x"_a, "spans"_a.noconvert(),
+           "slots"_a.noconvert());
   nb::class_<Experts>(m, "Experts")
-      .def(nb::init<const Experts::Layers&, int64_t, bool, bool, float, int64_t, int64_t,
+      .def(nb::init<const Experts::Layers&, int64_t, bool, bool, bool, float, int64_t, int64_t,
                     MaybeFloats<1>>(),
-           "layers"_a, "top_k"_a, "is_sigmoid"_a, "renormalise"_a, "scale"_a, "groups"_a,
-           "top_groups"_a, "bias"_a.none())
+           "layers"_a, "top_k"_a, "is_sigmoid"_a, "renormalise"_a, "weighs_inputs"_a, "scale"_a,
+           "groups"_a, "top_groups"_a, "bias"_a.none())
       .def("call", &Experts::call, "stream"_a, "x"_a, "logits"_a, "residual"_a.none(),
            "mixed_precision"_a);
   nb::class_<Norm>(m, "Norm")
@@ -489,11 +631,11 @@ EXPANDED_MODULE(MODULE_NAME, m) {
       .def(
           nb::init<Array<uint32_t, 3>, bool, int64_t, int64_t, float, optional<Norm>,
                    optional<Norm>, MaybeFloats<3>, bool, MaybeFloats<1>, bool, float, float,
-                   int32_t, MaybeFloats<1>>(),
+                   int32_t, MaybeFloats<1>, bool, std::tuple<float, int32_t, int32_t>>(),
           // Without noconvert, nanobind would copy a strided array, and we would write to the copy.
           "pages"_a.noconvert(), "is_bf16"_a, "heads"_a, "head_dim"_a, "clip"_a,
           "query_norm"_a.none(), "key_norm"_a.none(), "cos_sin"_a.none(), "interleaved"_a,
           "alibi_slopes"_a.none(), "alibi_in_bf16"_a, "scale"_a, "softcap"_a, "window"_a,
-          "sinks"_a.none())
+          "sinks"_a.none(), "is_chunked"_a, "temperature"_a)
       .def("call", &Attention::call);
 }

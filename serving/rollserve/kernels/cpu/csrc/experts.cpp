@@ -79,17 +79,17 @@ void route(const Routing& routing, const float* logits, int64_t count, Choice* c
 
 // The rows' choices, sorted by expert.
 struct Sorted {
-  std::vector<int64_t> starts;  // [experts + 1]: each one's first place
-  std::vector<int64_t> rows;    // at each place
+  std::vector<int64_t> starts;     // [experts + 1]: each one's first place
+  std::vector<int64_t> choice_at;  // each place
 
-  Sorted(std::vector<Choice>& choices, int64_t experts, int64_t top_k)
-      : starts(experts + 1), rows(choices.size()) {
+  Sorted(std::vector<Choice>& choices, int64_t experts)
+      : starts(experts + 1), choice_at(choices.size()) {
     for (const Choice& choice : choices) ++starts[choice.expert + 1];
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     std::vector<int64_t> next = starts;
     for (size_t i = 0; i < choices.size(); ++i) {
       choices[i].place = next[choices[i].expert]++;
-      rows[choices[i].place] = i / top_k;
+      choice_at[choices[i].place] = i;
     }
   }
 
@@ -143,7 +143,7 @@ void run_rows(const ExpertsArgs& a, int64_t first, int64_t rows) {
   parallel_rows(rows, 16 * a.count, [&](int64_t row) {
     route(a.routing, a.logits + (first + row) * a.count, a.count, &choices[row * top_k]);
   });
-  const Sorted sorted(choices, a.count, top_k);
+  const Sorted sorted(choices, a.count);
 
   thread_local Scratch scratch;
   float* hidden = scratch.reserve<float>(choices.size() * (inner + width));
@@ -152,7 +152,10 @@ void run_rows(const ExpertsArgs& a, int64_t first, int64_t rows) {
     thread_local Scratch gathered;
     float* x = gathered.reserve<float>(count * width);
     for (int64_t i = 0; i < count; ++i) {
-      std::copy_n(a.x + (first + sorted.rows[place + i]) * width, width, x + i * width);
+      const int64_t choice = sorted.choice_at[place + i];
+      const float* row = a.x + (first + choice / top_k) * width;
+      const float weight = a.routing.weighs_inputs ? choices[choice].weight : 1;
+      for (int64_t d = 0; d < width; ++d) x[i * width + d] = row[d] * weight;
     }
     return x;
   };
@@ -166,7 +169,8 @@ void run_rows(const ExpertsArgs& a, int64_t first, int64_t rows) {
       const int64_t at = (first + row) * width + d, left = width - d;
       Vec sum{};
       for (int64_t k = 0; k < top_k; ++k) {
-        sum = fma(load_first(results + own[k].place * width + d, left), splat(own[k].weight), sum);
+        const Vec weight = splat(a.routing.weighs_inputs ? 1 : own[k].weight);
+        sum = fma(load_first(results + own[k].place * width + d, left), weight, sum);
       }
       store_first(a.out + at, a.residual ? sum + load_first(a.residual + at, left) : sum, left);
     }

@@ -65,6 +65,10 @@ ALWAYS_INLINE Vec activate(Vec x, Activation activation) {
       return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
     case Activation::kRelu:
       return x < 0.f ? Vec{} : x;
+    case Activation::kRelu2:
+      return x < 0.f ? Vec{} : x * x;
+    case Activation::kSigmoid:
+      return sigmoid(x);
     case Activation::kSwigluOai:
       x = x > kSwigluLimit ? splat(kSwigluLimit) : x;
       return x * sigmoid(1.702f * x);

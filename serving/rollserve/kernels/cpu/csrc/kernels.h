@@ -6,7 +6,7 @@
 namespace rollserve {
 
 // Numbered as in ops.py.
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSwigluOai };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kSwigluOai };
 enum class Format { kFp32, kFp16, kBf16, kCompressed, kInt8, kInt4 };
 
 constexpr bool is_integer(Format format) { return format >= Format::kInt8; }
@@ -58,10 +58,26 @@ struct LinearArgs {
 
 void linear(const LinearArgs& args);
 
+// Gives each run of a row's inputs to a linear layer of its own. The layers are of one shape, and
+// lack their rows, inputs and outputs.
+void block_diagonal(const LinearArgs* blocks, int64_t count, const float* x, int64_t rows,
+                    bool mixed_precision, float* out);
+
+struct MultiplyArgs {
+  const float* x;         // [rows, width]
+  const float* factors;   // [rows, width], or [rows] if `by_row`
+  const float* residual;  // or null
+  float* out;
+  int64_t rows, width;
+  bool by_row;
+};
+
+void multiply(const MultiplyArgs& args);
+
 // As `Routing` in base.py.
 struct Routing {
   int64_t top_k;
-  bool is_sigmoid, renormalise;
+  bool is_sigmoid, renormalise, weighs_inputs;
   float scale;
   int64_t groups, top_groups;
   const float* bias;  // [experts], or null
@@ -153,6 +169,12 @@ struct WriteArgs {
 // output of every query that sees it.
 void rotate_and_cache(const WriteArgs& args);
 
+// As in base.py. A `strength` of 0 is none.
+struct Temperature {
+  float strength;
+  int32_t period, offset;
+};
+
 struct AttentionArgs {
   const float* qkv;  // as above; only the queries are read
   Cache cache;
@@ -167,9 +189,48 @@ struct AttentionArgs {
   float* out;      // [tokens, heads, head_dim]
   int64_t sequences, max_blocks, heads;
   const float* sinks = nullptr;  // [heads], or null
+  bool is_chunked = false;       // a query sees back to a multiple of `window`
+  Temperature temperature{};
 };
 
 void attention(const AttentionArgs& args);
+
+// As `StateSpan` in base.py.
+constexpr int kMaxUncommitted = 16, kMaxSnapshots = 2;
+struct StateSpan {
+  int32_t row, length, slot, source, num_replayed, num_committed;
+  struct {
+    int32_t after, slot;  // `after` is 0 if there is none
+  } snapshots[kMaxSnapshots];
+};
+
+// A gated delta net or Mamba-2, as `RecurrentParams` in base.py.
+struct Recurrent {
+  bool is_delta;
+  int64_t key_heads, key_dim, heads, head_dim, taps;
+  const float* conv_weight;  // [taps, conv_width()]
+  const float* conv_bias;
+  const float *decay_rates, *step_bias, *skip;  // [heads]
+  const float* norm_weight;                     // [heads * head_dim]
+  float eps;
+
+  int64_t out_width() const { return heads * head_dim; }
+  int64_t conv_width() const { return 2 * key_heads * key_dim + out_width(); }
+  int64_t history_width() const { return conv_width() + (is_delta ? 2 : 1) * heads; }
+  int64_t in_width() const { return history_width() + out_width(); }
+  int64_t slot_size() const;  // in floats
+};
+
+struct RecurrentArgs {
+  Recurrent layer;
+  const float* x;          // [tokens, in_width()]
+  const StateSpan* spans;  // each after any whose snapshot is its source
+  int64_t sequences;
+  float* slots;
+  float* out;  // [tokens, out_width()]
+};
+
+void recurrent(const RecurrentArgs& args);
 
 // As in engine/runner.py. A temperature of 0 is greedy, and a top_k of 0 is off.
 struct SampleParams {

@@ -1,0 +1,83 @@
+"""Qwen 3.5 and 3.6, dense or with experts: gated delta nets, and some gated attention."""
+
+from dataclasses import replace
+
+from rollserve.backends.native.families.base import Config, Family
+from rollserve.backends.native.families.llama import (
+    llama_attention,
+    llama_block,
+    llama_mlp,
+    llama_model,
+    llama_norm,
+    with_qk_norms,
+)
+from rollserve.backends.native.families.moe import STACKS, expert_mlp
+from rollserve.backends.native.layers.base import LayerSpec
+from rollserve.backends.native.layers.experts import ExpertsSpec
+from rollserve.backends.native.layers.recurrent import DeltaNetSpec
+from rollserve.backends.native.spec import ModelSpec
+from rollserve.backends.native.tensor_names import Layouts
+from rollserve.kernels.base import Routing
+
+
+def _model(config: Config, mlp: LayerSpec) -> ModelSpec:
+    config = config.with_defaults(head_dim=256, max_position_embeddings=32768)
+    config.require("hidden_act", "silu")
+    config.require("attn_output_gate", True)
+    config.require("mlp_only_layers", [])
+    norm = replace(llama_norm(config), kind="rms_plus_one")
+    # With text alone, the three positions of M-RoPE are equal, and it is ordinary RoPE.
+    attention = replace(llama_attention(config, rotary_share=0.25), is_gated=True)
+    mixers = {
+        "full_attention": with_qk_norms(attention, norm),
+        "linear_attention": DeltaNetSpec(
+            "linear_attn",
+            config.get("hidden_size"),
+            config.get("linear_num_key_heads"),
+            config.get("linear_key_head_dim"),
+            config.get("linear_num_value_heads"),
+            config.get("linear_value_head_dim"),
+            config.get("linear_conv_kernel_dim", default=4),
+            norm.eps,
+        ),
+    }
+    indices, period = (
+        range(config.get("num_hidden_layers")),
+        config.get("full_attention_interval", default=4),
+    )
+    usual = ["linear_attention" if (index + 1) % period else "full_attention" for index in indices]
+    kinds = config.get("layer_types", default=usual)
+    blocks = [llama_block(norm, mixers[kinds[index]], mlp) for index in indices]
+    return replace(
+        llama_model(config, blocks, norm), layouts=Layouts(stacks=STACKS), unused=("mtp.",)
+    )
+
+
+def qwen3_5(config: Config) -> ModelSpec:
+    return _model(config, llama_mlp(config))
+
+
+def qwen3_5_moe(config: Config) -> ModelSpec:
+    config.require("norm_topk_prob", True)
+    experts = ExpertsSpec(
+        config.get("num_experts"),
+        expert_mlp(config, config.get("moe_intermediate_size")),
+        Routing(config.get("num_experts_per_tok")),
+        router="mlp.gate",
+        shared=expert_mlp(
+            config, config.get("shared_expert_intermediate_size"), "mlp.shared_expert"
+        ),
+        shared_gate="mlp.shared_expert_gate",
+    )
+    return _model(config, experts)
+
+
+FAMILIES = (
+    Family("qwen3_5_text", ("Qwen3_5ForCausalLM",), qwen3_5),
+    Family(
+        "qwen3_5_moe_text",
+        ("Qwen3_5MoeForCausalLM",),
+        qwen3_5_moe,
+        expert_size_key="moe_intermediate_size",
+    ),
+)

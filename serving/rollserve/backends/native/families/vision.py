@@ -1,0 +1,47 @@
+"""The text halves of checkpoints that also see. Their towers are not loaded."""
+
+from dataclasses import replace
+
+from rollserve.backends.native.families import gemma, llama, llama4, qwen3_5
+from rollserve.backends.native.families.base import Config, Family
+from rollserve.backends.native.spec import ModelSpec
+
+_TEXT_FAMILIES = {
+    family.name: family for module in (gemma, llama, llama4, qwen3_5) for family in module.FAMILIES
+}
+_WRAPPERS = (
+    ("model.language_model.", "model."),
+    ("language_model.model.", "model."),
+    ("language_model.", ""),
+)
+_TOWERS = ("visual.", "vision_tower.", "vision_model.", "multi_modal_projector.")
+
+
+def _text_half(name: str, architecture: str, *text_types: str, tied: bool = False) -> Family:
+    """Returns a family whose `text_config` is of one of these types, by default the first."""
+
+    def text_config(config: Config) -> Config:
+        text = Config(config.get("text_config")).with_defaults(model_type=text_types[0])
+        text.require("model_type", *text_types)
+        # Either config may say so. A stored head that differs from the embedding is used anyway.
+        is_tied = config.get("tie_word_embeddings", default=tied) or text.get(
+            "tie_word_embeddings", default=False
+        )
+        return Config({**text.values, "tie_word_embeddings": is_tied, "architectures": None})
+
+    def describe(config: Config) -> ModelSpec:
+        text = text_config(config)
+        spec = _TEXT_FAMILIES[text.get("model_type")].describe(text)
+        layouts = replace(spec.layouts, wrappers=_WRAPPERS)
+        return replace(spec, layouts=layouts, unused=spec.unused + _TOWERS)
+
+    return Family(name, (architecture,), describe, text_config=text_config)
+
+
+FAMILIES = (
+    _text_half("gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", tied=True),
+    _text_half("llama4", "Llama4ForConditionalGeneration", "llama4_text"),
+    _text_half("mistral3", "Mistral3ForConditionalGeneration", "mistral", "ministral3", tied=True),
+    _text_half("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    _text_half("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+)
