@@ -43,9 +43,15 @@ class Machine:
         config: dict[str, int] = json.loads((model.folder / "config.json").read_text())
         width, layers = config["hidden_size"], config["num_hidden_layers"]
         kv_width = width * config["num_key_value_heads"] // config["num_attention_heads"]
-        body = layers * width * (2 * width + 2 * kv_width + 3 * config["intermediate_size"])
+        experts, chosen = config.get("num_local_experts", 1), config.get("num_experts_per_tok", 1)
+        # Of the experts, a step reads those that any token chose, if choices are independent.
+        read = experts * (1 - (1 - chosen / experts) ** workload.clients)
+        body, body_read = (
+            layers * width * (2 * width + 2 * kv_width + 3 * count * config["intermediate_size"])
+            for count in (chosen, read)
+        )
         head, head_bits = width * config["vocab_size"], max(bits, 8)
-        weight_bytes = body * _BYTES_PER_WEIGHT[bits] + head * _BYTES_PER_WEIGHT[head_bits]
+        weight_bytes = body_read * _BYTES_PER_WEIGHT[bits] + head * _BYTES_PER_WEIGHT[head_bits]
         logits = 2 * head / self.best(head_bits)[0]
 
         def computing(start: float, end: float) -> float:

@@ -113,6 +113,8 @@ def test_the_ops_on_rows(name, sizes):
         yield on_tensors(ops, ops.block_diagonal(weights))(x)
         yield on_tensors(ops, ops.multiply)(x, factors[0])
         yield on_tensors(ops, ops.multiply)(x, factors[1], x)
+        yield on_tensors(ops, ops.multiply)(x, torch.full((1, 1), 3.0))
+        yield on_tensors(ops, ops.columns)(x, depth // 2, depth)
         yield on_tensors(ops, lambda *parts: ops.concatenate(parts))(x, *factors)
 
     for ours, plain in zip(results(make_ops(name, 3)), results(make_ops("torch")), strict=True):

@@ -78,6 +78,8 @@ def test_the_options_that_change_the_mathematics(tiny_llama, tmp_path, kernels):
         ("granitemoe", "q_proj o_proj"),
         ("mixtral", "q_proj o_proj"),
         ("gpt_oss", "q_proj o_proj"),
+        ("gemma4", "q_proj v_proj up_proj per_layer_input_gate per_layer_projection"),
+        ("gemma4-experts", "q_proj k_proj"),
         ("llama4", "k_proj up_proj down_proj"),
         ("deepseek_v3", "q_a_proj q_b_proj kv_a_proj_with_mqa o_proj"),
         ("qwen3_5", "q_proj v_proj in_proj_qkv in_proj_z in_proj_a in_proj_b out_proj"),

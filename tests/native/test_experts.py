@@ -95,18 +95,18 @@ def test_a_fault_in_the_routing_kernel_is_caught(tmp_path, monkeypatch):
     ("module", "in_place_of_it"),
     [
         ("layers.3.mlp.gate", "layers.4.mlp.gate"),
-        ("layers.3.mlp.experts.7.down_proj", "layers.3.mlp.experts.6.down_proj"),
+        ("layers.5.mlp.experts.7.down_proj", "layers.5.mlp.experts.6.down_proj"),
     ],
-    ids=["router", "expert"],
+    ids=["the first router", "an expert of the last layer"],
 )
 def test_a_fault_after_three_dense_layers_is_caught(tmp_path, monkeypatch, module, in_place_of_it):
-    folder = tiny.save("glm4_moe", tmp_path, num_hidden_layers=5, first_k_dense_replace=3)
-    wrong = load_file(folder / "model.safetensors")[f"model.{in_place_of_it}.weight"]
-    read = Weights.read_linear
+    folder = tiny.save("glm4_moe", tmp_path, num_hidden_layers=6, first_k_dense_replace=3)
+    tensors, read = load_file(folder / "model.safetensors"), Weights.read_linear
+    right, wrong = (tensors[f"model.{name}.weight"] for name in (module, in_place_of_it))
 
-    def misread(self, prefix, spec):
+    def misread(self, prefix, spec):  # by its values, as a slice numbers its blocks afresh
         affine, gate = read(self, prefix, spec)
-        if prefix + spec.parts[0].module == module:
+        if affine.weight[0, 0] == right[0, 0]:
             affine = affine._replace(weight=wrong[:, : spec.num_inputs])
         return affine, gate
 

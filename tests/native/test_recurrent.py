@@ -48,14 +48,14 @@ def test_states_get_up_to_half_of_the_caches_memory(tmp_path):
     assert info["memory"]["kv_cache"] <= 2**21
 
 
-def test_the_slice_of_a_deep_hybrid_has_one_block_of_each_kind(tmp_path):
+def test_the_slice_of_a_deep_hybrid_has_one_block_of_each_kind_and_the_last(tmp_path):
     info = info_for(
         tiny.save(
             "nemotron_h", tmp_path, hybrid_override_pattern="M-M-M-M*-M", num_hidden_layers=10
         )
     )
     (check,) = (check for check in info["rungs"][0]["checks"] if check["step"] == "reference")
-    assert (check["detail"][:8], check["result"]) == ("3 layers", "passed")
+    assert (check["detail"][:8], check["result"]) == ("4 layers", "passed")
 
 
 def test_a_model_without_attention_is_declined(tmp_path):

@@ -30,6 +30,11 @@ LLAMA_TOWER = TOWER | dict.fromkeys(
 )
 CASES = [
     ("gemma3", "gemma3", TOWER),
+    (
+        "gemma4",
+        "gemma4",
+        TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
+    ),
     ("llama4", "llama4", LLAMA_TOWER),
     ("mistral3", "mistral", TOWER),
     ("mistral3", "ministral3", TOWER),

@@ -36,13 +36,13 @@ def references(info):
 def test_every_native_family_passes_its_proof_against_a_real_reference(tmp_path, variant):
     info = info_for(tiny.save(variant, tmp_path))
     assert rungs(info) == ["native tuned passed"]
-    assert [check["result"] for check in references(info)] == ["passed"]
+    assert {check["result"] for check in references(info)} == {"passed"}
 
 
 def test_the_slice_is_shallow_and_still_has_each_kind_of_layer(tmp_path, monkeypatch):
     sizes = {"num_hidden_layers": 7, "sliding_window_pattern": 6, "sliding_window": 200}
     folder = tiny.save("gemma3", tmp_path, vocab_size=1000, **sizes)
-    assert references(info_for(folder))[0]["detail"].startswith("2 layers against Gemma3")
+    assert references(info_for(folder))[0]["detail"].startswith("3 layers against Gemma3")
     real = attention.AttentionParams
     monkeypatch.setattr(
         attention, "AttentionParams", lambda *a, **k: real(*a, **k | {"window": None})

@@ -95,6 +95,8 @@ def randomise(model, spread=0.2):
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(std=spread, generator=generator)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1, generator=generator)
     return model.eval()
 
 

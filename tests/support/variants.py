@@ -28,6 +28,7 @@ DELTA = GEMMA | {
     "rms_norm_eps": 0.01,  # or the norm of a head that is all but zero magnifies its rounding
 }
 MAMBA = GEMMA | {"mamba_num_heads": 6, "mamba_head_dim": 12, "n_groups": 2, "ssm_state_size": 10}
+MAMBA["layer_norm_epsilon"] = 0.01
 LATENT = GLM | {
     "num_key_value_heads": 6,
     "first_k_dense_replace": 1,
@@ -40,6 +41,13 @@ LATENT = GLM | {
 }
 del LATENT["head_dim"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+GEMMA4 = GEMMA | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 11,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": 389,
+}
 WINDOW = {"sliding_window": 11}
 LONG = {
     "type": "longrope",
@@ -144,6 +152,31 @@ VARIANTS = {
         | WINDOW
         | {"num_hidden_layers": 4, "sliding_window_pattern": 3, "query_pre_attn_scalar": 30}
         | {"rope_local_base_freq": 300.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "hidden_size_per_layer_input": 10,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+        }
+        | {"final_logit_softcapping": 9.0},
+    ),
+    "gemma4-experts": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+        }
+        | {
+            "enable_moe_block": True,
+            "num_experts": 6,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 44,
+        },
     ),
     "phi": ("phi", LLAMA),
     "phi-qk-norm": ("phi", LLAMA | {"qk_layernorm": True, "partial_rotary_factor": 0.34}),

@@ -171,6 +171,9 @@ class AttentionParams:
     sinks: Tensor | None = None  # [num_heads]: a score that joins the softmax, and has no value
     is_chunked: bool = False  # the window does not slide: it begins at a multiple of its length
     temperature: Temperature | None = None
+    value_norm: NormParams | None = None
+    # An earlier layer's op, whose cache this one reads. Its rows then have only the queries.
+    shares_cache_of: Any = None
 
 
 @dataclass(frozen=True)
@@ -293,7 +296,9 @@ class Ops(Protocol):
         """into[indices] = x."""
 
     def multiply(self, x: Rows, factors: Rows, residual: Rows | None = None) -> Rows:
-        """x * factors + residual. `factors` has the width of `x`, or of 1."""
+        """x * factors + residual. `factors` may have one row for all, or one column."""
+
+    def columns(self, x: Rows, start: int, end: int) -> Rows: ...
 
     def concatenate(self, parts: Sequence[Rows]) -> Rows:
         """Joins rows side by side."""
@@ -313,11 +318,16 @@ class Ops(Protocol):
     def recurrent(self, spec: RecurrentParams) -> Recurrent: ...
 
     def experts(
-        self, layers: Sequence[tuple[Any, Any]], routing: Routing, bias: Tensor | None = None
+        self,
+        layers: Sequence[tuple[Any, Any]],
+        routing: Routing,
+        bias: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> Experts:
         """Builds a mixture from each expert's two linear ops, which this op set has built.
 
         `bias` is added to the scores. It changes which experts are chosen, but not their weights.
+        Those are multiplied by `scales`.
         """
 
     def norm(self, spec: NormParams) -> Norm: ...

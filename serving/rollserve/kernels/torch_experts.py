@@ -51,9 +51,12 @@ class TorchExperts:
     layers: Sequence[tuple[Linear, Linear]]
     routing: Routing
     bias: Tensor | None
+    scales: Tensor | None
 
     def __call__(self, x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
         experts, weights, _ = route(logits, self.routing, self.bias)
+        if self.scales is not None:
+            weights = weights * self.scales[experts]
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in experts.unique().tolist():
             (up, down), (rows, ranks) = self.layers[expert], torch.where(experts == expert)

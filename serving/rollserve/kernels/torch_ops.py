@@ -73,6 +73,9 @@ class TorchOps:
     def multiply(self, x: Tensor, factors: Tensor, residual: Tensor | None = None) -> Tensor:
         return x * factors if residual is None else x * factors + residual
 
+    def columns(self, x: Tensor, start: int, end: int) -> Tensor:
+        return x[:, start:end]
+
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), 1)
 
@@ -98,9 +101,13 @@ class TorchOps:
         return TorchRecurrent(spec)
 
     def experts(
-        self, layers: Sequence[tuple[Any, Any]], routing: Routing, bias: Tensor | None = None
+        self,
+        layers: Sequence[tuple[Any, Any]],
+        routing: Routing,
+        bias: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> TorchExperts:
-        return TorchExperts(layers, routing, bias)
+        return TorchExperts(layers, routing, bias, scales)
 
     def norm(self, spec: NormParams) -> "TorchNorm":
         return TorchNorm(self.place(spec.affine, torch.float32), spec.eps, spec.centre)
@@ -173,27 +180,34 @@ class TorchNorm:
 class TorchAttention:
     def __init__(self, ops: TorchOps, spec: AttentionParams) -> None:
         self._spec = spec
-        self._norms = [ops.norm(n) if n else None for n in (spec.query_norm, spec.key_norm)]
+        norms = spec.query_norm, spec.key_norm, spec.value_norm
+        self._norms = [ops.norm(norm) if norm else None for norm in norms]
         block = (BLOCK_SIZE, 2, spec.num_kv_heads, spec.head_dim)  # 2: a key, then a value
         self._cache = torch.empty((0, *block), device=ops.device, dtype=ops.dtype)
         self.bytes_per_block = torch.Size(block).numel() * ops.dtype.itemsize
+        if spec.shares_cache_of:
+            self.bytes_per_block = 0
 
     def allocate(self, num_blocks: int) -> None:
-        self._cache = self._cache.new_empty((num_blocks, *self._cache.shape[1:]))
+        if owner := self._spec.shares_cache_of:
+            self._cache = owner._cache
+        else:
+            self._cache = self._cache.new_empty((num_blocks, *self._cache.shape[1:]))
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         spec = self._spec
         heads = qkv.unflatten(1, (-1, spec.head_dim))
         if spec.clip:
             qkv.clamp_(-spec.clip, spec.clip)
-        parts = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], 1)
+        parts = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], 1)
         for norm, part in zip(self._norms, parts, strict=False):
             if norm:
                 part.copy_(norm(part.reshape(-1, len(norm.affine.weight))).view(part.shape))
         if spec.rotary:
             _rotate(heads[:, : spec.num_heads + spec.num_kv_heads], batch.rope_rows, spec.rotary)
-        slots = self._cache.flatten(0, 1)
-        slots[batch.slot_mapping] = heads[:, spec.num_heads :].unflatten(1, (2, -1))
+        if not spec.shares_cache_of:
+            slots = self._cache.flatten(0, 1)
+            slots[batch.slot_mapping] = heads[:, spec.num_heads :].unflatten(1, (2, -1))
         queries = heads[:, : spec.num_heads].split(list(batch.lengths))
         sequences = zip(queries, batch.starts, batch.block_tables, strict=True)
         return torch.cat([self._attend(*sequence) for sequence in sequences])

@@ -77,4 +77,4 @@ class TorchRecurrent:
     def _normalised(self, y: Tensor, num_groups: int) -> Tensor:
         groups = y.unflatten(1, (num_groups, -1))
         groups = groups * torch.rsqrt(groups.square().mean(2, keepdim=True) + self._spec.eps)
-        return groups.flatten(1) * self._spec.norm_weight
+        return torch.mul(groups.flatten(1), self._spec.norm_weight)

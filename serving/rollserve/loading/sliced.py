@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from rollserve.backends.native.families import family_of, spec_of
+from rollserve.backends.native.families.base import Config
 from rollserve.backends.native.layers.weight_specs import LinearSpec
 from rollserve.backends.native.shard import WHOLE
 from rollserve.backends.native.spec import ModelSpec
@@ -21,13 +22,17 @@ _BY_LAYER = ("layer_types", "layers_block_type", "hybrid_override_pattern", "no_
 
 
 def with_blocks(config: Mapping[str, Any], indices: Sequence[int]) -> dict[str, Any]:
-    """Returns a config whose lists describe only these blocks. Its other keys may still count."""
+    """Returns a config of only these blocks, as far as its keys can say that."""
     selected = {key: len(indices) for key in _LAYER_COUNTS if key in config}
     lists: dict[str, Any] = {}
     for key in filter(config.get, _BY_LAYER):
         values = [config[key][index] for index in indices]
         lists[key] = "".join(values) if isinstance(config[key], str) else values
-    return {**config, **selected, **lists}
+    family = family_of(config)
+    others = (
+        family.keys_for_blocks(Config(config), indices) if family and family.keys_for_blocks else {}
+    )
+    return {**config, **selected, **lists, **others}
 
 
 class SlicedCheckpoint(Checkpoint):
@@ -47,6 +52,8 @@ class SlicedCheckpoint(Checkpoint):
         self.config = with_blocks(config, indices)
         self.config |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
         self.config["vocab_size"] = min(spec.vocab_size, VOCAB_SIZE)
+        if "vocab_size_per_layer_input" in config:
+            self.config["vocab_size_per_layer_input"] = self.config["vocab_size"]
         family = family_of(config)
         if family and (key := family.expert_size_key) and config.get(key):
             self.config[key] = min(config[key], EXPERT_SIZE)
@@ -56,37 +63,33 @@ class SlicedCheckpoint(Checkpoint):
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
-        spec, entries = self.spec, {}
-        by_token = tuple(
-            f"{op.parts[0].module}." for op in (spec.embedding.tokens, spec.head.linear)
-        )
-        for name, stored_name in self._stored_names.items():
-            entry = self._whole.entries[stored_name]
-            if spec.own_name(name).startswith(by_token):
-                entry = entry._replace(shape=(spec.vocab_size, *entry.shape[1:]))
-            entries[name] = entry
-        return entries | self._with_smaller_experts(entries) if spec.has_experts else entries
+        """The tensors that are kept, each cut to the shape that our config implies."""
+        entries = {name: self._whole.entries[stored] for name, stored in self._stored_names.items()}
+        shapes = dict(_linear_shapes(self.spec))
+        for name, source in self.spec.sources(entries).items():
+            if name in shapes:
+                entry = entries[source.stored_name]
+                shape = source.stored_shape_for(shapes[name], entry.shape)
+                entries[source.stored_name] = entry._replace(shape=shape)
+        return entries
 
     def read(self, name: str) -> Tensor:
         whole = self._whole.read(self._stored_names[name])
         return whole[tuple(map(slice, self.entries[name].shape))].contiguous()
 
-    def _with_smaller_experts(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
-        """Returns the entries of the blocks' linear ops, in the shapes that our config implies."""
-        shapes: dict[str, Shape] = {}
-        for index, linear in self.spec.block_weights(WHOLE):
-            if isinstance(linear, LinearSpec):
-                for part in linear.all_parts:
-                    module = self.spec.block_name(index) + part.module
-                    shapes[f"{module}.weight"] = (part.height, linear.num_inputs)
-                    shapes[f"{module}.bias"] = (part.height,)
-        smaller = {}
-        for name, source in self.spec.sources(entries).items():
-            if name in shapes:
-                entry = entries[source.stored_name]
-                shape = source.stored_shape_for(shapes[name], entry.shape)
-                smaller[source.stored_name] = entry._replace(shape=shape)
-        return smaller
+
+def _linear_shapes(spec: ModelSpec) -> Iterator[tuple[str, Shape]]:
+    """Yields the name and stored shape of each linear op's weight, and of any bias."""
+    in_blocks = ((spec.block_name(index), weight) for index, weight in spec.block_weights(WHOLE))
+    for prefix, linear in [*(("", weight) for weight in spec.outer_weights()), *in_blocks]:
+        if isinstance(linear, LinearSpec):
+            for module, height, _ in linear.all_parts:
+                shape = height, linear.num_inputs
+                yield (
+                    f"{prefix}{module}.weight",
+                    shape[::-1] if prefix and spec.transposed else shape,
+                )
+                yield f"{prefix}{module}.bias", (height,)
 
 
 def _kept_tensors(

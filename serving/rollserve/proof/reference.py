@@ -3,13 +3,15 @@
 They come from the checkpoint's own code if that may run, and else from transformers' class.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from rollserve.backends.native.families import reference_config_of, spec_of, text_config_of
+from rollserve.backends.native.families.base import Config
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.backends.transformers import compat
 from rollserve.backends.transformers.forward import Forward
@@ -43,16 +45,31 @@ _SHRUNK = {
 
 
 def _shallow_slice(whole: Checkpoint, spec: ModelSpec) -> SlicedCheckpoint:
-    """Returns a slice with one block of each distinct kind, and a window that the probe crosses."""
+    """Returns a slice with one block of each distinct kind, and the last. Its window is shrunk."""
     config = text_config_of(whole.config)
     config = {**config, **{key: small for key, small in _SHRUNK.items() if config.get(key)}}
     blocks = list(spec_of(config).blocks)
-    firsts = sorted({*map(blocks.index, blocks), min(1, len(blocks) - 1)})
+    firsts = set(map(blocks.index, blocks))
+    chosen = sorted({*firsts, len(blocks) - 1})
     # A config that tells its kinds by their numbers cannot describe those blocks alone.
     with suppress(UnsupportedModelError):
-        if list(spec_of(with_blocks(config, firsts)).blocks) == [blocks[i] for i in firsts]:
-            return SlicedCheckpoint(whole, spec, config, firsts)
-    return SlicedCheckpoint(whole, spec, config, range(firsts[-1] + 1))
+        if list(spec_of(with_blocks(config, chosen)).blocks) == [blocks[i] for i in chosen]:
+            return SlicedCheckpoint(whole, spec, config, chosen)
+    return SlicedCheckpoint(whole, spec, config, range(max(*firsts, 1) + 1))
+
+
+def _with_every_expert(
+    whole: Checkpoint, spec: ModelSpec, sliced: SlicedCheckpoint
+) -> SlicedCheckpoint:
+    """Returns the slice with routers that choose every expert, as a probe leaves many unchosen."""
+    config, indices = sliced.recipe
+    count = Config(config).get("n_routed_experts", "num_local_experts", "num_experts")
+    every = {
+        "num_experts_per_tok": count,
+        "top_k_experts": count,
+        "topk_group": config.get("n_group", 1),
+    }
+    return SlicedCheckpoint(whole, spec, config | every, indices)
 
 
 def _deep_slice(whole: Checkpoint, spec: ModelSpec) -> SlicedCheckpoint:
@@ -77,13 +94,25 @@ class Reference:
     logits: Logits
     long_logits: Logits | None = None  # with the rotary frequencies of the longest context
     is_own_code: bool = False
+    remark: str = ""  # on how the slice was changed, for the report
 
 
-def compute_reference(
+def compute_references(
     context: LoadContext, proof: Proof, spec: ModelSpec, probe: Probe, max_model_len: int
-) -> tuple[Reference | None, list[Note]]:
-    """Returns the best reference that runs, if any does, and a note on each that did not."""
+) -> tuple[list[Reference], list[Note]]:
+    """Returns the best author's references, if any runs, and a note on each that did not."""
+    whole = context.checkpoint
     notes: list[Note] = []
+
+    def references(
+        sliced: SlicedCheckpoint, compute: Callable[[SlicedCheckpoint], Reference]
+    ) -> list[Reference]:
+        found = [compute(sliced)]
+        if spec.has_experts:
+            dense = compute(_with_every_expert(whole, spec, sliced))
+            found.append(replace(dense, remark=", with every expert chosen,"))
+        return found
+
     if name := own_class_name(context.checkpoint.config):
         author = f"the checkpoint's own {name}"
         if why_not := context.why_not_own_code:
@@ -93,10 +122,12 @@ def compute_reference(
                 _noting_failure(notes, "not run", f"{author} fails here"),
                 proof.running_own_code(),
             ):
-                return _from_own_code(_deep_slice(context.checkpoint, spec), probe, author), notes
+                from_own_code = partial(_from_own_code, probe=probe, author=author)
+                return references(_deep_slice(whole, spec), from_own_code), notes
     with _noting_failure(notes, "not compared", f"transformers {compat.VERSION} is no reference"):
-        return _from_library(_shallow_slice(context.checkpoint, spec), probe, max_model_len), notes
-    return None, notes
+        from_library = partial(_from_library, probe=probe, max_model_len=max_model_len)
+        return references(_shallow_slice(whole, spec), from_library), notes
+    return [], notes
 
 
 def _from_own_code(checkpoint: SlicedCheckpoint, probe: Probe, author: str) -> Reference:

@@ -45,9 +45,13 @@ class _MarginOps(TorchOps):
     margins: list[Tensor] = field(default_factory=list)  # for each layer, [tokens]
 
     def experts(
-        self, layers: Sequence[tuple[Any, Any]], routing: Routing, bias: Tensor | None = None
+        self,
+        layers: Sequence[tuple[Any, Any]],
+        routing: Routing,
+        bias: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> Any:
-        experts = super().experts(layers, routing, bias)
+        experts = super().experts(layers, routing, bias, scales)
 
         def recording(x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
             self.margins.append(route(logits, routing, bias).margins)

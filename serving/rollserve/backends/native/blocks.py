@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollserve.backends.native.layers.base import ForwardContext, Layer, LayerSpec, Loader
-from rollserve.backends.native.layers.weight_specs import NormSpec, WeightSpec
+from rollserve.backends.native.layers.weight_specs import NormSpec, TensorSpec, WeightSpec
 from rollserve.backends.native.shard import Shard
 from rollserve.kernels.base import Norm, Rows
 
@@ -81,6 +81,21 @@ class Sequential(BlockSpec):
         if post_norm:
             return post_norm(layer(normed, context), context.select(x))
         return layer(normed, context, context.select(x))
+
+
+class Scaled(Sequential):
+    """As `Sequential`, and then the whole residual stream is multiplied by a stored number."""
+
+    _FACTOR = TensorSpec("layer_scalar", (1,))
+
+    def weights(self, shard: Shard) -> Iterator[WeightSpec]:
+        yield from super().weights(shard)
+        yield self._FACTOR
+
+    def build(self, loader: Loader) -> Block:
+        block, ops = super().build(loader), loader.ops
+        factor = ops.rows(loader.tensor(self._FACTOR).to(ops.dtype)[None])
+        return lambda x, context: ops.multiply(block(x, context), factor)
 
 
 class PostNorm(Sequential):

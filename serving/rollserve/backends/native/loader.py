@@ -20,7 +20,7 @@ class ModelLoader:
         self.weights = weights
         self.ops = ops
         self.shard = weights.shard
-        self.prefix = ""  # of the block that is being built
+        self.prefix, self.block_index = "", 0  # of the block that is being built
         self.caches: defaultdict[PagedCache, list[Cached]] = defaultdict(list)
         self._rope_lengths = rope_lengths
         self._rotary_tables: dict[Rope, Rotary] = {}
@@ -53,6 +53,9 @@ class ModelLoader:
 
     def register_cache(self, kind: PagedCache, op: Cached) -> None:
         self.caches[kind].append(op)
+
+    def last_cached(self, kind: PagedCache) -> Cached:
+        return self.caches[kind][-1]
 
 
 class LinearLayer:

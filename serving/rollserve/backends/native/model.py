@@ -1,16 +1,37 @@
 """The model: an embedding, a list of blocks and a head. Its rows are tokens, of any sequences."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch import Tensor
 
 from rollserve.backends.native.layers.base import ForwardContext, LoraDeltas
 from rollserve.backends.native.loader import ModelLoader
-from rollserve.backends.native.spec import EmbeddingSpec, LmHeadSpec, ModelSpec
+from rollserve.backends.native.spec import (
+    EmbeddingSpec,
+    LmHeadSpec,
+    ModelSpec,
+    PerLayerEmbeddingSpec,
+)
 from rollserve.backends.native.weights import Weights
 from rollserve.engine.runner import PagedCache
 from rollserve.kernels.base import Batch, Ops, Rows
 from rollserve.logs import progress
+
+
+class PerLayerEmbedding:
+    def __init__(self, spec: PerLayerEmbeddingSpec, loader: ModelLoader) -> None:
+        self._spec, self._ops = spec, loader.ops
+        self._tokens, self._projection = map(loader.linear_op, (spec.tokens, spec.projection))
+        self._norm = loader.norm(spec.norm)
+
+    def __call__(self, token_ids: Tensor, x: Rows) -> Rows:
+        ops, width = self._ops, self._spec.norm.width
+        projected = ops.tensor(self._projection(x)) * self._spec.projection.num_inputs**-0.5
+        normed = ops.tensor(self._norm(ops.rows(projected.view(-1, width)))).view_as(projected)
+        return ops.rows(
+            (normed + ops.tensor(self._tokens.embed(token_ids)) * width**0.5) * 0.5**0.5
+        )
 
 
 class Embedding:
@@ -20,6 +41,7 @@ class Embedding:
         self._projection = loader.linear_op(spec.projection) if spec.projection else None
         self._positions = loader.linear_op(spec.positions) if spec.positions else None
         self._norm = loader.norm(spec.norm) if spec.norm else None
+        self._per_layer = PerLayerEmbedding(spec.per_layer, loader) if spec.per_layer else None
 
     def __call__(self, token_ids: Tensor, positions: Tensor) -> Rows:
         spec, ops = self._spec, self._ops
@@ -31,7 +53,9 @@ class Embedding:
         if self._positions:
             learned = self._positions.embed(positions + spec.position_offset)
             x = ops.rows(ops.tensor(x) + ops.tensor(learned))
-        return self._norm(x) if self._norm else x
+        if self._norm:
+            x = self._norm(x)
+        return ops.concatenate([x, self._per_layer(token_ids, x)]) if self._per_layer else x
 
 
 class LmHead:
@@ -70,7 +94,7 @@ class Model:
         self.head = LmHead(spec.head, loader, self.embedding) if self.embedding else None
         self.blocks = []
         for index in progress(range(len(spec.blocks)), "Loading layers"):
-            loader.prefix = spec.block_name(index)
+            loader.prefix, loader.block_index = spec.block_name(index), index
             self.blocks.append(spec.blocks[index].build(loader))
         # The ops that have a cache, by its kind, in the order of the cache groups.
         self.caches = dict(sorted(loader.caches.items(), key=lambda pair: pair[0].is_recurrent))
@@ -99,11 +123,15 @@ class Model:
         if self.embedding:
             x = self.embedding(token_ids, positions)
         else:
-            x = self.ops.zeros(len(token_ids), self.spec.hidden_size)
+            x = self.ops.zeros(len(token_ids), self.spec.embedded_size)
         return self.shard.sum_over_ranks(x, self.ops)
 
     def run_blocks(self, x: Rows, context: ForwardContext) -> Rows:
         """Returns the hidden states of the context's output rows."""
+        if self.spec.embedding.per_layer:
+            hidden, whole = self.spec.hidden_size, self.spec.embedded_size
+            context = replace(context, per_layer_inputs=self.ops.columns(x, hidden, whole))
+            x = self.ops.columns(x, 0, hidden)
         all_rows = context.all_rows
         for block in self.blocks[:-1]:
             x = block(x, all_rows)

@@ -54,7 +54,7 @@ class _RecordedStep:
         num_tokens = len(self._inputs[0])
         self.is_small = num_tokens <= _MAX_SMALL_TOKENS
         self._all_rows = torch.arange(num_tokens, dtype=torch.int32)
-        self._embedded = ops.rows(torch.empty(num_tokens, model.spec.hidden_size))
+        self._embedded = ops.rows(torch.empty(num_tokens, model.spec.embedded_size))
         self._replay = ops.record(lambda: model.run_blocks(self._embedded, context))
 
     def run(self, token_ids: Tensor, context: ForwardContext) -> Tensor:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rollserve.backends.native.blocks import BlockSpec
 from rollserve.backends.native.layers.base import LayerSpec
-from rollserve.backends.native.layers.experts import ExpertsSpec
 from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec, Part, WeightSpec
 from rollserve.backends.native.shard import Shard
 from rollserve.backends.native.tensor_names import Layouts, Source
@@ -19,6 +19,14 @@ def matrix(module: str, height: int, width: int, bias: bool = False) -> LinearSp
     return LinearSpec((Part.whole(module, height),), width, bias)
 
 
+class PerLayerEmbeddingSpec(NamedTuple):
+    """An input for each block: its part of a table's row, and of a projection of the embedding."""
+
+    tokens: LinearSpec
+    projection: LinearSpec
+    norm: NormSpec  # of each block's part of the projection
+
+
 @dataclass(frozen=True)
 class EmbeddingSpec:
     """From tokens to the first block: norm(scale * projection(tokens) + positions)."""
@@ -29,6 +37,7 @@ class EmbeddingSpec:
     positions: LinearSpec | None = None  # a learned table
     position_offset: int = 0  # unused rows at its start
     norm: NormSpec | None = None
+    per_layer: PerLayerEmbeddingSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -69,13 +78,19 @@ class ModelSpec:
         return projection.num_outputs if projection else self.embedding.tokens.num_inputs
 
     @property
+    def embedded_size(self) -> int:
+        """The width of a token's embedding, with those that it has for each layer."""
+        per_layer = self.embedding.per_layer
+        return self.hidden_size + (per_layer.tokens.num_inputs if per_layer else 0)
+
+    @property
     def layer_kinds(self) -> list[LayerSpec]:
         """One layer of each distinct kind."""
         return list(dict.fromkeys(branch.layer for b in self.blocks for branch in b.branches))
 
     @property
     def has_experts(self) -> bool:
-        return any(isinstance(layer, ExpertsSpec) for layer in self.layer_kinds)
+        return any(layer.has_experts for layer in self.layer_kinds)
 
     @property
     def position_limit(self) -> int | None:
@@ -114,7 +129,9 @@ class ModelSpec:
         """Yields the weights outside the blocks: the embedding's and the LM head's."""
         embedding, head = self.embedding, self.head
         first = (embedding.tokens, embedding.projection, embedding.positions, embedding.norm)
-        return filter(None, (*first, head.norm, head.projection, head.linear))
+        return filter(
+            None, (*first, *(embedding.per_layer or ()), head.norm, head.projection, head.linear)
+        )
 
     def block_weights(self, shard: Shard) -> Iterator[tuple[int, WeightSpec]]:
         for index, block in enumerate(self.blocks):

@@ -96,7 +96,8 @@ class Weights:
 
     def bits_of(self, module: str) -> Bits | None:
         """Returns the width to which a module's matrix is quantised, if it is."""
-        if module in (self._embedding, self._head):
+        per_layer = self._spec.embedding.per_layer
+        if module in (self._embedding, self._head, per_layer and per_layer.tokens.parts[0].module):
             return self.vocabulary_bits
         own = self._modules[module]
         return self.bits if own.in_block and own.role in ("dense", "expert") else None

@@ -121,6 +121,9 @@ class CpuOps:
     def multiply(self, x: Rows, factors: Rows, residual: Rows | None = None) -> Rows:
         return self.stream.multiply(x, factors, residual)
 
+    def columns(self, x: Rows, start: int, end: int) -> Rows:
+        return self.stream.columns(x, start, end)
+
     def concatenate(self, parts: Sequence[Rows]) -> Rows:
         return self.stream.concatenate(parts)
 
@@ -145,8 +148,9 @@ class CpuOps:
         layers: Sequence[tuple["PackedLinear", "PackedLinear"]],
         routing: Routing,
         bias: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> "CpuExperts":
-        return CpuExperts(self, layers, routing, bias)
+        return CpuExperts(self, layers, routing, bias, scales)
 
     def norm(self, spec: NormParams) -> "CpuNorm":
         return CpuNorm(self, spec)
@@ -215,6 +219,7 @@ class CpuExperts:
         layers: Sequence[tuple[PackedLinear, PackedLinear]],
         routing: Routing,
         bias: Tensor | None,
+        scales: Tensor | None,
     ) -> None:
         self._ops = ops
         self._kernel = ops.kernels.Experts(
@@ -227,6 +232,7 @@ class CpuExperts:
             groups=routing.num_groups,
             top_groups=routing.top_groups,
             bias=_floats(bias),
+            scales=_floats(scales),
         )
 
     def __call__(self, x: Rows, logits: Rows, residual: Rows | None = None) -> Rows:
@@ -263,7 +269,10 @@ class PagedAttention:
             sinks=_floats(spec.sinks),
             is_chunked=spec.is_chunked,
             temperature=spec.temperature or Temperature(0, 1),
+            value_norm=CpuNorm(ops, spec.value_norm).kernel if spec.value_norm else None,
+            only_queries=spec.shares_cache_of is not None,
         )
+        self._owner: PagedAttention | None = spec.shares_cache_of
         self._num_kv_heads = spec.num_kv_heads
         self._dim: int = spec.head_dim + -spec.head_dim % ops.kernels.LANES
         self.allocate(0)
@@ -274,16 +283,21 @@ class PagedAttention:
 
     @property
     def bytes_per_block(self) -> int:
+        if self._owner:
+            return 0
         return self._num_kv_heads * 2 * BLOCK_SIZE * self._dim * (2 if self._is_bf16 else 4)
 
     def allocate(self, num_blocks: int) -> None:
+        self._pages: NDArray[np.uint32] = (
+            self._owner._pages if self._owner else self._new_pages(num_blocks)
+        )
+        self._kernel = self._make_kernel(pages=self._pages, is_bf16=self._is_bf16)
+
+    def _new_pages(self, num_blocks: int) -> NDArray[np.uint32]:
         # Each layer's last huge page is partly unused, so they start where that is a small share.
         memory = huge_pages(num_blocks * self.bytes_per_block, after=6 << 20)
-        words_per_page = self.bytes_per_block // self._num_kv_heads // 4
-        pages = (
-            memory.numpy().view(np.uint32).reshape(num_blocks, self._num_kv_heads, words_per_page)
-        )
-        self._kernel = self._make_kernel(pages=pages, is_bf16=self._is_bf16)
+        shape = num_blocks, self._num_kv_heads, self.bytes_per_block // self._num_kv_heads // 4
+        return memory.numpy().view(np.uint32).reshape(shape)
 
     def __call__(self, qkv: Rows, batch: Batch) -> Rows:
         return self._kernel.call(self._stream, qkv, _converted(self._kernels, batch))

@@ -38,7 +38,7 @@ from rollserve.proof.kernels import kernel_errors
 from rollserve.proof.precision import MAX_DIVERGENCE, choose_mixed_kernels, prove_divergence
 from rollserve.proof.probes import make_probes, run_probes
 from rollserve.proof.record import Note, Proof, ProofError
-from rollserve.proof.reference import Reference, compute_reference
+from rollserve.proof.reference import Reference, compute_references
 from rollserve.proof.routing import MAX_MEDIAN_ERROR, median_error
 from rollserve.proof.sampling import prove_sampling
 
@@ -50,7 +50,7 @@ class NativeBackend:
         self._context = context
         self._hardware = context.hardware
         self._group: TpGroup | None = None
-        self._reference: tuple[Reference | None, list[Note]] | None = None
+        self._references: tuple[list[Reference], list[Note]] | None = None
 
     def prove(self, proof: Proof) -> Proved:
         context = self._context
@@ -219,23 +219,25 @@ class NativeBackend:
             )
 
     def _prove_slice(self, proof: Proof, ops: Ops) -> None:
-        """Compares the model's first layers with the reference."""
+        """Compares some of the model's blocks with the reference."""
         tokens = [token % VOCAB_SIZE for token in self._context.probe_tokens]
         long_rope_after = self._spec.long_rope_after(self._max_model_len)
         probe = make_probes(tokens, long_rope_after or self._max_model_len)[0]
-        if self._reference is None:
-            self._reference = compute_reference(
+        if self._references is None:
+            self._references = compute_references(
                 self._context, proof, self._spec, probe, self._max_model_len
             )
-        reference, notes = self._reference
+        references, notes = self._references
         for result, detail in notes:
             proof.note(result, detail)
-        if reference is None:
-            return
+        for reference in references:
+            self._compare_with(reference, proof, ops)
+
+    def _compare_with(self, reference: Reference, proof: Proof, ops: Ops) -> None:
         probe = reference.probe
         recipe, count = reference.checkpoint.recipe, len(reference.checkpoint.spec.blocks)
         on_ranks = f" on {self._tp_size} ranks" if self._group else ""
-        detail = f"{count} layers{on_ranks} against {reference.author}"
+        detail = f"{count} layers{on_ranks}{reference.remark} against {reference.author}"
         require = partial(proof.require, own_code=reference.is_own_code)
 
         def build(in_fp32: bool) -> NativeRunner | LeaderRunner:

@@ -6,6 +6,7 @@ from typing import Any
 from rollserve.backends.native.families import (
     deepseek,
     gemma,
+    gemma4,
     gpt2,
     gpt_oss,
     granite,
@@ -27,8 +28,8 @@ from rollserve.errors import UnsupportedModelError, describe
 from rollserve.weights.formats import format_of
 
 _MODULES = (
-    deepseek, gemma, gpt2, gpt_oss, granite, llama, llama4, megatron, moe, mpt, nemotron_h, olmo2,
-    opt, qwen3_5, vision,
+    deepseek, gemma, gemma4, gpt2, gpt_oss, granite, llama, llama4, megatron, moe, mpt, nemotron_h,
+    olmo2, opt, qwen3_5, vision,
 )  # fmt: skip
 FAMILIES = {
     model_type: family

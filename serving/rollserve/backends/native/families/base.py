@@ -1,6 +1,6 @@
 """What a family is, and how it reads a config."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,5 +70,7 @@ class Family:
     reference_config: Callable[[Config], ReferenceConfig] = as_written
     old_model_types: tuple[str, ...] = ()
     expert_size_key: str | None = None  # by which the proof makes the experts smaller
+    # For the proof's slice: the keys that change if only these blocks are kept, other than lists.
+    keys_for_blocks: Callable[[Config, Sequence[int]], Mapping[str, Any]] | None = None
     # Of a model that also sees or hears: returns the config of the text model alone.
     text_config: Callable[[Config], Config] | None = None

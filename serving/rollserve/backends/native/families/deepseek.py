@@ -1,6 +1,7 @@
 """DeepSeek V3 and GLM-4.5: a few dense layers, and then experts that a biased sigmoid chooses."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rollserve.backends.native.families.base import Config, Family
@@ -99,8 +100,22 @@ def glm4_moe(config: Config) -> ModelSpec:
     return _model(config, attention)
 
 
-_SIZE_KEY = "moe_intermediate_size"
+def _family(name: str, architecture: str, describe: Callable[[Config], ModelSpec]) -> Family:
+    def keys_for_blocks(config: Config, indices: Sequence[int]) -> dict[str, int]:
+        blocks = describe(config).blocks
+        is_dense = (not blocks[index].branches[-1].layer.has_experts for index in indices)
+        return {"first_k_dense_replace": sum(is_dense)}
+
+    return Family(
+        name,
+        (architecture,),
+        describe,
+        expert_size_key="moe_intermediate_size",
+        keys_for_blocks=keys_for_blocks,
+    )
+
+
 FAMILIES = (
-    Family("deepseek_v3", ("DeepseekV3ForCausalLM",), deepseek_v3, expert_size_key=_SIZE_KEY),
-    Family("glm4_moe", ("Glm4MoeForCausalLM",), glm4_moe, expert_size_key=_SIZE_KEY),
+    _family("deepseek_v3", "DeepseekV3ForCausalLM", deepseek_v3),
+    _family("glm4_moe", "Glm4MoeForCausalLM", glm4_moe),
 )

@@ -19,28 +19,31 @@ from rollserve.kernels.base import Routing, Temperature
 _LAYOUTS = Layouts(stacks=tuple(stack._replace(transposed=True) for stack in STACKS))
 
 
-def _attention(config: Config, index: int) -> AttentionSpec:
-    attention, period = llama_attention(config), config.get("no_rope_layer_interval", default=4)
-    listed = config.get("no_rope_layers", default=None)  # despite its name, 1 is for RoPE
-    has_rope = listed[index] if listed else (index + 1) % period
+def _with_positions(config: Config) -> AttentionSpec:
+    attention = llama_attention(config)
     assert attention.rope
-    if not has_rope:
-        temperature = Temperature(config.get("attn_scale"), config.get("floor_scale"), offset=1)
-        is_tuned = config.get("attn_temperature_tuning", default=True)
-        attention = replace(attention, rope=None, temperature=temperature if is_tuned else None)
-    else:
-        if attention.rope.amplitude != 1:  # the norm comes after the rotation, and ours before
-            raise ValueError("its RoPE changes the length of the keys")
-        norm = (
-            llama_norm(config).named("", attention.head_dim) if config.get("use_qk_norm") else None
-        )
-        attention = replace(
-            attention, rope=replace(attention.rope, interleaved=True), q_norm=norm, k_norm=norm
-        )
-    size, kinds = (
-        config.get("attention_chunk_size", default=None),
-        config.get("layer_types", default=None),
+    if attention.rope.amplitude != 1:  # its norm comes after the rotation, and ours before
+        raise ValueError("its RoPE changes the length of the keys")
+    norm = llama_norm(config).named("", attention.head_dim) if config.get("use_qk_norm") else None
+    rope = replace(attention.rope, interleaved=True)
+    return replace(attention, rope=rope, q_norm=norm, k_norm=norm)
+
+
+def _without_positions(config: Config) -> AttentionSpec:
+    temperature = Temperature(config.get("attn_scale"), config.get("floor_scale"), offset=1)
+    is_tuned = config.get("attn_temperature_tuning", default=True)
+    return replace(
+        llama_attention(config), rope=None, temperature=temperature if is_tuned else None
     )
+
+
+def _attention(config: Config, index: int) -> AttentionSpec:
+    listed = config.get("no_rope_layers", default=None)  # despite its name, 1 is for RoPE
+    period = config.get("no_rope_layer_interval", default=4)
+    has_rope = listed[index] if listed else (index + 1) % period
+    attention = _with_positions(config) if has_rope else _without_positions(config)
+    size = config.get("attention_chunk_size", default=None)
+    kinds = config.get("layer_types", default=None)
     if size and (kinds[index] == "chunked_attention" if kinds else has_rope):
         return replace(attention, window=size, is_chunked=True)
     return attention

@@ -9,6 +9,7 @@ from rollserve.backends.native.layers.positions import (
     LinearScaling,
     Llama3,
     Long,
+    Proportional,
     Rope,
     Yarn,
 )
@@ -23,6 +24,9 @@ def read_rope(
     """
     own = config.section("rope_scaling", "rope_parameters")
     base = own.get("rope_theta", default=config.get("rope_theta", "rotary_emb_base", default=base))
+    if own.get("rope_type", default=None) == "proportional":
+        turning = own.get("partial_rotary_factor", default=1)
+        return Rope(head_dim, base, Proportional(turning, own.get("factor", default=1)))
     if share is None:
         own.require("partial_rotary_factor", 1)
         config.require("partial_rotary_factor", 1)

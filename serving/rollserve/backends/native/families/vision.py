@@ -1,20 +1,30 @@
-"""The text halves of checkpoints that also see. Their towers are not loaded."""
+"""The text halves of checkpoints that also see or hear. Their towers are not loaded."""
 
 from dataclasses import replace
 
-from rollserve.backends.native.families import gemma, llama, llama4, qwen3_5
+from rollserve.backends.native.families import gemma, gemma4, llama, llama4, qwen3_5
 from rollserve.backends.native.families.base import Config, Family
 from rollserve.backends.native.spec import ModelSpec
 
-_TEXT_FAMILIES = {
-    family.name: family for module in (gemma, llama, llama4, qwen3_5) for family in module.FAMILIES
+_TEXT_FAMILIES: dict[str, Family] = {
+    family.name: family
+    for module in (gemma, gemma4, llama, llama4, qwen3_5)
+    for family in module.FAMILIES
 }
 _WRAPPERS = (
     ("model.language_model.", "model."),
     ("language_model.model.", "model."),
     ("language_model.", ""),
 )
-_TOWERS = ("visual.", "vision_tower.", "vision_model.", "multi_modal_projector.")
+_TOWERS = (
+    "visual.",
+    "vision_tower.",
+    "vision_model.",
+    "multi_modal_projector.",
+    "audio_tower.",
+    "embed_vision.",
+    "embed_audio.",
+)
 
 
 def _text_half(name: str, architecture: str, *text_types: str, tied: bool = False) -> Family:
@@ -40,6 +50,7 @@ def _text_half(name: str, architecture: str, *text_types: str, tied: bool = Fals
 
 FAMILIES = (
     _text_half("gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", tied=True),
+    _text_half("gemma4", "Gemma4ForConditionalGeneration", "gemma4_text", tied=True),
     _text_half("llama4", "Llama4ForConditionalGeneration", "llama4_text"),
     _text_half("mistral3", "Mistral3ForConditionalGeneration", "mistral", "ministral3", tied=True),
     _text_half("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text"),

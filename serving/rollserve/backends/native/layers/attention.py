@@ -55,6 +55,9 @@ class AttentionSpec(LayerSpec):
     temperature: Temperature | None = None
     # After each head's query, its module has a gate for that head's output.
     is_gated: bool = False
+    v_norm: NormSpec | None = None
+    # It has no keys or values, and reads those of the last layer that has its kind of cache.
+    shares_cache: bool = False
 
     @property
     def lacks_on_gpu(self) -> str | None:
@@ -63,6 +66,8 @@ class AttentionSpec(LayerSpec):
             "chunked attention": self.is_chunked,
             "attention temperature": self.temperature,
             "gated attention": self.is_gated,
+            "normalised values": self.v_norm,
+            "shared KV cache": self.shares_cache,
         }
         return next((name for name, value in options.items() if value), None)
 
@@ -85,8 +90,9 @@ class AttentionSpec(LayerSpec):
         return 2 * len(kv_heads) * self.head_dim * min(length, self.window or length)
 
     def weights(self, shard: Shard) -> list[WeightSpec]:
-        others = filter(None, (self.q_norm, self.k_norm, self.sinks, self.gate_linear(shard)))
-        return [self.qkv_linear(shard), self.out_linear(shard), *others]
+        norms = self.q_norm, self.k_norm, self.v_norm
+        optional: list[WeightSpec | None] = [*norms, self.sinks, self.gate_linear(shard)]
+        return [self.qkv_linear(shard), self.out_linear(shard), *filter(None, optional)]
 
     def build(self, loader: Loader) -> "Attention":
         return Attention(self, loader)
@@ -109,7 +115,8 @@ class AttentionSpec(LayerSpec):
                 self._part(k, num_kv_heads, [kv_heads]),
                 self._part(v, num_kv_heads, [kv_heads]),
             ]
-            return LinearSpec(tuple(parts), self.hidden_size, self.qkv_bias)
+            own = parts[:1] if self.shares_cache else parts
+            return LinearSpec(tuple(own), self.hidden_size, self.qkv_bias)
         if self.qkv_by_group:
             group = num_heads // num_kv_heads
             queries = [head + 2 * (head // group) for head in heads]
@@ -159,6 +166,8 @@ class AttentionSpec(LayerSpec):
         )
 
     def kernel_checks(self) -> Mapping[str, Callable[[Synthetic], list[Rows]]]:
+        if self.shares_cache:  # the kernel is checked for the layer that fills the cache
+            return {}
         return {"attention": lambda synthetic: list(_run_kernel(self, synthetic))}
 
     def _heads_of(self, shard: Shard) -> tuple[range, range]:
@@ -185,6 +194,8 @@ class Attention:
             spec.params(loader.shard, loader.ops, rotary, sinks),
             query_norm=loader.norm_params(spec.q_norm) if spec.q_norm else None,
             key_norm=loader.norm_params(spec.k_norm) if spec.k_norm else None,
+            value_norm=loader.norm_params(spec.v_norm) if spec.v_norm else None,
+            shares_cache_of=loader.last_cached(spec.cache) if spec.shares_cache else None,
         )
         self.cache = spec.cache
         self.qkv = loader.linear(spec.qkv_linear(loader.shard))
@@ -228,6 +239,7 @@ def _run_kernel(spec: AttentionSpec, synthetic: Synthetic) -> Iterator[Rows]:
         spec.params(WHOLE, ops, rotary, synthetic.tensor(spec.num_heads) if spec.sinks else None),
         query_norm=synthetic.norm_params(spec.q_norm) if spec.q_norm else None,
         key_norm=synthetic.norm_params(spec.k_norm) if spec.k_norm else None,
+        value_norm=synthetic.norm_params(spec.v_norm) if spec.v_norm else None,
     )
     if spec.temperature:
         params = replace(params, temperature=spec.temperature._replace(period=7))

@@ -36,6 +36,7 @@ class ForwardContext:
     # In the last block: the rows that give logits. All are cached, and only these go further.
     output_rows: Tensor | None = None
     state_spans: Tensor | None = None  # a `StateSpan.table`, if any layer is recurrent
+    per_layer_inputs: Rows | None = None  # each block's own embedding of the tokens, side by side
 
     def select(self, x: Rows) -> Rows:
         return x if self.output_rows is None else self.ops.select(x, self.output_rows)
@@ -45,7 +46,9 @@ class ForwardContext:
         """The context for rows that `select` has returned."""
         if self.output_rows is None:
             return self
-        return replace(self, lora=self.lora.of_output_rows(), output_rows=None)
+        inputs = None if self.per_layer_inputs is None else self.select(self.per_layer_inputs)
+        lora = self.lora.of_output_rows()
+        return replace(self, lora=lora, output_rows=None, per_layer_inputs=inputs)
 
     @property
     def all_rows(self) -> "ForwardContext":
@@ -65,6 +68,7 @@ class Loader(Protocol):
 
     ops: Ops
     shard: Shard
+    block_index: int
 
     def linear(self, spec: LinearSpec) -> Layer:
         """Returns a linear layer, with its LoRA deltas and its all-reduce."""
@@ -85,6 +89,9 @@ class Loader(Protocol):
 
     def register_cache(self, kind: PagedCache, op: Cached) -> None:
         """Has the runner allocate its blocks."""
+
+    def last_cached(self, kind: PagedCache) -> Cached:
+        """Returns the latest op that has registered a cache of this kind."""
 
 
 class Synthetic(Protocol):
@@ -111,6 +118,10 @@ class LayerSpec(ABC):
     @property
     def cache(self) -> PagedCache | None:
         return None
+
+    @property
+    def has_experts(self) -> bool:
+        return False
 
     @property
     def lacks_on_gpu(self) -> str | None:

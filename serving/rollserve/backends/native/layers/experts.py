@@ -21,6 +21,7 @@ class ExpertsSpec(LayerSpec):
     router: str
     router_bias: bool = False
     score_bias: TensorSpec | None = None  # which changes the choice, but not the weights
+    expert_scales: TensorSpec | None = None  # of the weights
     shared: MlpSpec | None = None  # an expert that every token goes through
     shared_gate: str | None = None  # a module with one output, whose sigmoid weighs that expert
     # If the routed experts work in a narrower space: the projections into it, and out of it.
@@ -33,6 +34,10 @@ class ExpertsSpec(LayerSpec):
         )
         if rest or not can_rank_groups or not 0 < routing.top_k <= size * routing.top_groups:
             raise ValueError(f"{self.num_experts} experts cannot be chosen from by {routing}")
+
+    @property
+    def has_experts(self) -> bool:
+        return True
 
     @property
     def lacks_on_gpu(self) -> str:
@@ -65,7 +70,7 @@ class ExpertsSpec(LayerSpec):
     def weights(self, shard: Shard) -> list[WeightSpec]:
         return [
             self.router_linear,
-            *filter(None, [self.score_bias, self.shared_gate_linear]),
+            *filter(None, [self.score_bias, self.expert_scales, self.shared_gate_linear]),
             *(self.latent or ()),
             *(self.shared.weights(shard) if self.shared else ()),
             *(linear for pair in self.expert_linears(shard) for linear in pair),
@@ -96,6 +101,7 @@ class MixtureOfExperts:
             ],
             spec.routing,
             loader.tensor(spec.score_bias) if spec.score_bias else None,
+            loader.tensor(spec.expert_scales) if spec.expert_scales else None,
         )
 
     def __call__(self, x: Rows, context: ForwardContext, residual: Rows | None = None) -> Rows:
@@ -105,11 +111,11 @@ class MixtureOfExperts:
         elif self.shared:
             residual = self.shared(x, context, residual)
         if not self.latent:
-            return self._routed(x, self.router(x), context, residual)
+            return self.routed(x, self.router(x), context, residual)
         narrow, widen = self.latent
-        return widen(self._routed(narrow(x, context), self.router(x), context), context, residual)
+        return widen(self.routed(narrow(x, context), self.router(x), context), context, residual)
 
-    def _routed(
+    def routed(
         self, x: Rows, logits: Rows, context: ForwardContext, residual: Rows | None = None
     ) -> Rows:
         partial_sum = self.experts(x, logits, residual if self._shard.is_first else None)
@@ -126,7 +132,8 @@ def _run_kernel(spec: ExpertsSpec, synthetic: Synthetic) -> list[Rows]:
     distinct = [(synthetic.linear(up), synthetic.linear(down)) for _ in range(_CHECKED_DISTINCT)]
     layers = [distinct[number % len(distinct)] for number in range(spec.num_experts)]
     bias = synthetic.tensor(spec.num_experts) / 10 if spec.score_bias else None
-    experts = synthetic.ops.experts(layers, spec.routing, bias)
+    scales = synthetic.tensor(spec.num_experts) if spec.expert_scales else None
+    experts = synthetic.ops.experts(layers, spec.routing, bias, scales)
     widths = small.hidden_size, spec.num_experts  # of the inputs and the logits
     return [
         experts(*(synthetic.inputs(1, width) for width in widths)),

@@ -52,6 +52,19 @@ class LinearScaling:
 
 
 @dataclass(frozen=True)
+class Proportional:
+    """Gemma 4's: only this share of the pairs turn, at the frequencies that they have among all."""
+
+    share: float
+    factor: float
+
+    def frequencies(self, rope: Rope, length: int) -> Tensor:
+        frequencies = rope.periods().reciprocal() / self.factor
+        frequencies[int(self.share * rope.dim // 2) :] = 0
+        return frequencies
+
+
+@dataclass(frozen=True)
 class Dynamic:
     """NTK scaling: the base grows with the context, once that passes the trained one."""
 

@@ -122,7 +122,8 @@ void write_output(const AttentionArgs& a, const Query& query, const Softmax& sof
 template <int PerWord>
 void read_query(const AttentionArgs& a, const Query& query, Word* words) {
   const int64_t head_dim = a.cache.head_dim;
-  const float* x = a.qkv + (query.token * (a.heads + 2 * a.cache.kv_heads) + query.head) * head_dim;
+  const int64_t heads_in_row = a.heads + (a.only_queries ? 0 : 2 * a.cache.kv_heads);
+  const float* x = a.qkv + (query.token * heads_in_row + query.head) * head_dim;
   float scale = a.scale;
   if (const auto [strength, period, offset] = a.temperature; strength) {
     scale *= 1 + strength * std::log1p(float((query.sees.end - 1 + offset) / period));

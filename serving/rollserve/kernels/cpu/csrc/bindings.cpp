@@ -209,12 +209,14 @@ class Experts {
   using Layers = std::vector<std::tuple<Linear, Linear>>;
 
   Experts(const Layers& layers, int64_t top_k, bool is_sigmoid, bool renormalise,
-          bool weighs_inputs, float scale, int64_t groups, int64_t top_groups, MaybeFloats<1> bias)
-      : routing_{top_k, is_sigmoid, renormalise, weighs_inputs,
-                 scale, groups,     top_groups,  data_or_null(bias)} {
+          bool weighs_inputs, float scale, int64_t groups, int64_t top_groups, MaybeFloats<1> bias,
+          MaybeFloats<1> scales)
+      : routing_{top_k,  is_sigmoid, renormalise,        weighs_inputs,       scale,
+                 groups, top_groups, data_or_null(bias), data_or_null(scales)} {
     const int64_t count = layers.size();
     REQUIRE(count > 0 && groups > 0 && count % groups == 0 && (!bias || dim(*bias, 0) == count));
     REQUIRE(top_groups == groups || (top_groups < groups && count >= 2 * groups));
+    REQUIRE(!scales || dim(*scales, 0) == count);
     REQUIRE(top_k > 0 && top_k <= count / groups * top_groups);
     const auto& [first_up, first_down] = layers[0];
     std::vector<Expert> experts;
@@ -224,7 +226,7 @@ class Experts {
       REQUIRE(up.gated == first_up.gated && down.gated == first_down.gated);
       experts.push_back({up.args(), down.args()});
     }
-    arrays_ = std::make_shared<Arrays>(Arrays{layers, bias, std::move(experts)});
+    arrays_ = std::make_shared<Arrays>(Arrays{layers, bias, scales, std::move(experts)});
   }
 
   Rows call(Stream& stream, const Rows& x, const Rows& logits, const Rows* residual,
@@ -250,7 +252,7 @@ class Experts {
   // These are shared, since every queued kernel would otherwise copy hundreds of references.
   struct Arrays {
     Layers layers;
-    MaybeFloats<1> bias;
+    MaybeFloats<1> bias, scales;
     std::vector<Expert> experts;
   };
   std::shared_ptr<const Arrays> arrays_;
@@ -322,6 +324,8 @@ struct Attention {
   MaybeFloats<1> sinks;
   bool is_chunked;
   std::tuple<float, int32_t, int32_t> temperature;
+  std::optional<Norm> value_norm;
+  bool only_queries;
 
   Cache cache() const {
     const Cache cache{pages.data(), dim(pages, 1), head_dim, is_bf16, round_up(head_dim, kLanes)};
@@ -340,7 +344,8 @@ struct Attention {
     const Cache cache = this->cache();
     const int64_t tokens = qkv.count, pairs = cos_sin ? dim(*cos_sin, 2) : 0;
     const int64_t sequences = dim(batch.block_tables, 0), max_blocks = dim(batch.block_tables, 1);
-    REQUIRE(qkv.width == (heads + 2 * cache.kv_heads) * head_dim && window >= 0);
+    REQUIRE(qkv.width == (heads + (only_queries ? 0 : 2 * cache.kv_heads)) * head_dim);
+    REQUIRE(window >= 0);
     REQUIRE(dim(batch.positions, 0) == tokens);
     batch.check_in(stream);
     REQUIRE(!cos_sin || (dim(*cos_sin, 1) == 2 && 2 * pairs <= head_dim));
@@ -364,7 +369,9 @@ struct Attention {
                           pairs,
                           interleaved,
                           tokens,
-                          heads};
+                          heads,
+                          head_norm(value_norm, cache.kv_heads),
+                          only_queries};
     const AttentionArgs read{qkv.data(),
                              cache,
                              batch.positions.data(),
@@ -381,7 +388,8 @@ struct Attention {
                              heads,
                              data_or_null(sinks),
                              is_chunked,
-                             {strength, period, offset}};
+                             {strength, period, offset},
+                             only_queries};
     stream.add([write, read, batch, op = *this] {
       rotate_and_cache(write);
       attention(read);
@@ -448,7 +456,8 @@ struct RecurrentOp {
 };
 
 Rows multiply_rows(Stream& stream, const Rows& x, const Rows& factors, const Rows* residual) {
-  REQUIRE(factors.count == x.count && (factors.width == x.width || factors.width == 1));
+  REQUIRE(factors.count == x.count || factors.count == 1);
+  REQUIRE(factors.width == x.width || factors.width == 1);
   const Rows out = stream.output(x.count, x.width);
   const MultiplyArgs args{stream.hold(x),
                           stream.hold(factors),
@@ -456,8 +465,20 @@ Rows multiply_rows(Stream& stream, const Rows& x, const Rows& factors, const Row
                           out.data(),
                           x.count,
                           x.width,
-                          factors.width == 1};
+                          factors.width == 1,
+                          factors.count == 1 ? 0 : factors.width};
   stream.add([args] { multiply(args); });
+  return out;
+}
+
+Rows columns(Stream& stream, const Rows& x, int64_t start, int64_t end) {
+  REQUIRE(start >= 0 && start <= end && end <= x.width);
+  const Rows out = stream.output(x.count, end - start);
+  stream.add([=, from = stream.hold(x), to = out.data(), rows = x.count, width = x.width] {
+    for (int64_t row = 0; row < rows; ++row) {
+      std::copy(from + row * width + start, from + row * width + end, to + row * (end - start));
+    }
+  });
   return out;
 }
 
@@ -594,6 +615,7 @@ EXPANDED_MODULE(MODULE_NAME, m) {
       .def("select", ::rollserve::select)
       .def("zeros", zeros)
       .def("multiply", multiply_rows, "x"_a, "factors"_a, "residual"_a.none())
+      .def("columns", columns)
       .def("concatenate", concatenate)
       .def("scatter", scatter)
       .def("result", result);
@@ -618,9 +640,9 @@ EXPANDED_MODULE(MODULE_NAME, m) {
            "slots"_a.noconvert());
   nb::class_<Experts>(m, "Experts")
       .def(nb::init<const Experts::Layers&, int64_t, bool, bool, bool, float, int64_t, int64_t,
-                    MaybeFloats<1>>(),
+                    MaybeFloats<1>, MaybeFloats<1>>(),
            "layers"_a, "top_k"_a, "is_sigmoid"_a, "renormalise"_a, "weighs_inputs"_a, "scale"_a,
-           "groups"_a, "top_groups"_a, "bias"_a.none())
+           "groups"_a, "top_groups"_a, "bias"_a.none(), "scales"_a.none())
       .def("call", &Experts::call, "stream"_a, "x"_a, "logits"_a, "residual"_a.none(),
            "mixed_precision"_a);
   nb::class_<Norm>(m, "Norm")
@@ -631,11 +653,13 @@ EXPANDED_MODULE(MODULE_NAME, m) {
       .def(
           nb::init<Array<uint32_t, 3>, bool, int64_t, int64_t, float, optional<Norm>,
                    optional<Norm>, MaybeFloats<3>, bool, MaybeFloats<1>, bool, float, float,
-                   int32_t, MaybeFloats<1>, bool, std::tuple<float, int32_t, int32_t>>(),
+                   int32_t, MaybeFloats<1>, bool, std::tuple<float, int32_t, int32_t>,
+                   optional<Norm>, bool>(),
           // Without noconvert, nanobind would copy a strided array, and we would write to the copy.
           "pages"_a.noconvert(), "is_bf16"_a, "heads"_a, "head_dim"_a, "clip"_a,
           "query_norm"_a.none(), "key_norm"_a.none(), "cos_sin"_a.none(), "interleaved"_a,
           "alibi_slopes"_a.none(), "alibi_in_bf16"_a, "scale"_a, "softcap"_a, "window"_a,
-          "sinks"_a.none(), "is_chunked"_a, "temperature"_a)
+          "sinks"_a.none(), "is_chunked"_a, "temperature"_a, "value_norm"_a.none(),
+          "only_queries"_a)
       .def("call", &Attention::call);
 }

@@ -63,13 +63,15 @@ void write(const Cache& cache, int64_t slot, int64_t head, const float* key, con
 
 void rotate_and_cache(const WriteArgs& a) {
   const Cache& cache = a.cache;
-  const int64_t dim = cache.head_dim, width = (a.heads + 2 * cache.kv_heads) * dim;
+  const int64_t kv_heads = a.only_queries ? 0 : cache.kv_heads;
+  const int64_t dim = cache.head_dim, width = (a.heads + 2 * kv_heads) * dim;
   parallel_rows(a.tokens, width, [&](int64_t token) {
     float* qkv = a.qkv + token * width;
     for (int64_t i = 0; a.clip && i < width; ++i) qkv[i] = std::clamp(qkv[i], -a.clip, a.clip);
     norm_in_place(a.query_norm, qkv, a.heads * dim);
-    norm_in_place(a.key_norm, qkv + a.heads * dim, cache.kv_heads * dim);
-    for (int64_t head = 0; a.cos_sin && head < a.heads + cache.kv_heads; ++head) {
+    norm_in_place(a.key_norm, qkv + a.heads * dim, kv_heads * dim);
+    norm_in_place(a.value_norm, qkv + (a.heads + kv_heads) * dim, kv_heads * dim);
+    for (int64_t head = 0; a.cos_sin && head < a.heads + kv_heads; ++head) {
       const float* cos = a.cos_sin + a.rope_rows[token] * 2 * a.pairs;
       if (a.interleaved) {
         rotate<2>(qkv + head * dim, 1, cos, cos + a.pairs, a.pairs);
@@ -79,6 +81,7 @@ void rotate_and_cache(const WriteArgs& a) {
     }
   });
   // By head, so that no two threads write to one word, or to one line of the keys.
+  if (a.only_queries) return;
   parallel_rows(cache.kv_heads, 2 * a.tokens * dim, [&](int64_t head) {
     for (int64_t token = 0; token < a.tokens; ++token) {
       const float* key = a.qkv + token * width + (a.heads + head) * dim;

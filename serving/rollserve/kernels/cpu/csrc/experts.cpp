@@ -74,7 +74,10 @@ void route(const Routing& routing, const float* logits, int64_t count, Choice* c
   if (!routing.renormalise) {
     total = routing.is_sigmoid ? 1 : std::accumulate(weights.begin(), weights.end(), 0.f);
   }
-  for (int64_t k = 0; k < routing.top_k; ++k) choices[k].weight *= routing.scale / total;
+  for (int64_t k = 0; k < routing.top_k; ++k) {
+    choices[k].weight *= routing.scale / total;
+    if (routing.scales) choices[k].weight *= routing.scales[choices[k].expert];
+  }
 }
 
 // The rows' choices, sorted by expert.

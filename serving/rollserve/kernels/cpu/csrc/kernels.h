@@ -65,11 +65,12 @@ void block_diagonal(const LinearArgs* blocks, int64_t count, const float* x, int
 
 struct MultiplyArgs {
   const float* x;         // [rows, width]
-  const float* factors;   // [rows, width], or [rows] if `by_row`
+  const float* factors;   // a row of `width` for each, or of one if `by_row`
   const float* residual;  // or null
   float* out;
   int64_t rows, width;
   bool by_row;
+  int64_t factors_stride;  // 0 if all rows have the same
 };
 
 void multiply(const MultiplyArgs& args);
@@ -80,7 +81,8 @@ struct Routing {
   bool is_sigmoid, renormalise, weighs_inputs;
   float scale;
   int64_t groups, top_groups;
-  const float* bias;  // [experts], or null
+  const float* bias;    // [experts], or null
+  const float* scales;  // [experts], or null
 };
 
 // An expert's two linear layers, each without its rows, inputs and outputs.
@@ -163,6 +165,8 @@ struct WriteArgs {
   int64_t pairs;
   bool interleaved;  // a pair is (2i, 2i + 1), not (i, i + pairs)
   int64_t tokens, heads;
+  NormWeights value_norm{};
+  bool only_queries = false;  // in `qkv`, as another layer fills the cache
 };
 
 // A value that is not finite is cached as zero, with NaN for its key, so that it still spoils the
@@ -191,6 +195,7 @@ struct AttentionArgs {
   const float* sinks = nullptr;  // [heads], or null
   bool is_chunked = false;       // a query sees back to a multiple of `window`
   Temperature temperature{};
+  bool only_queries = false;
 };
 
 void attention(const AttentionArgs& args);

@@ -33,7 +33,8 @@ void multiply(const MultiplyArgs& a) {
     for (int64_t d = 0; d < a.width; d += kLanes) {
       const int64_t at = row * a.width + d, left = a.width - d;
       Vec y = load_first(a.x + at, left);
-      y *= a.by_row ? splat(a.factors[row]) : load_first(a.factors + at, left);
+      const float* factors = a.factors + row * a.factors_stride;
+      y *= a.by_row ? splat(*factors) : load_first(factors + d, left);
       if (a.residual) y += load_first(a.residual + at, left);
       store_first(a.out + at, y, left);
     }
