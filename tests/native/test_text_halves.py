@@ -35,6 +35,7 @@ CASES = [
         "gemma4",
         TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
     ),
+    ("kimi_k25", "deepseek_v3", TOWER),
     ("llama4", "llama4", LLAMA_TOWER),
     ("mistral3", "mistral", TOWER),
     ("mistral3", "ministral3", TOWER),

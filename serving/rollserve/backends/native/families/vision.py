@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from rollserve.backends.native.families import gemma, gemma4, llama, llama4, qwen3_5
+from rollserve.backends.native.families import deepseek, gemma, gemma4, llama, llama4, qwen3_5
 from rollserve.backends.native.families.base import Config, Family
 from rollserve.backends.native.spec import ModelSpec
 
 _TEXT_FAMILIES: dict[str, Family] = {
     family.name: family
-    for module in (gemma, gemma4, llama, llama4, qwen3_5)
+    for module in (deepseek, gemma, gemma4, llama, llama4, qwen3_5)
     for family in module.FAMILIES
 }
 _WRAPPERS = (
@@ -21,17 +21,20 @@ _TOWERS = (
     "vision_tower.",
     "vision_model.",
     "multi_modal_projector.",
+    "mm_projector.",
     "audio_tower.",
     "embed_vision.",
     "embed_audio.",
 )
 
 
-def _text_half(name: str, architecture: str, *text_types: str, tied: bool = False) -> Family:
+def _text_half(name: str, architectures: tuple[str, ...], *text_types: str, tied: bool = False) -> Family:
     """Returns a family whose `text_config` is of one of these types, by default the first."""
 
     def text_config(config: Config) -> Config:
         text = Config(config.get("text_config")).with_defaults(model_type=text_types[0])
+        if text.get("model_type") == "kimi_k2":  # which is DeepSeek V3 under another name
+            text = Config({**text.values, "model_type": "deepseek_v3"})
         text.require("model_type", *text_types)
         # Either config may say so. A stored head that differs from the embedding is used anyway.
         is_tied = config.get("tie_word_embeddings", default=tied) or text.get(
@@ -45,14 +48,15 @@ def _text_half(name: str, architecture: str, *text_types: str, tied: bool = Fals
         layouts = replace(spec.layouts, wrappers=_WRAPPERS)
         return replace(spec, layouts=layouts, unused=spec.unused + _TOWERS)
 
-    return Family(name, (architecture,), describe, text_config=text_config)
+    return Family(name, architectures, describe, text_config=text_config)
 
 
 FAMILIES = (
-    _text_half("gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", tied=True),
-    _text_half("gemma4", "Gemma4ForConditionalGeneration", "gemma4_text", tied=True),
-    _text_half("llama4", "Llama4ForConditionalGeneration", "llama4_text"),
-    _text_half("mistral3", "Mistral3ForConditionalGeneration", "mistral", "ministral3", tied=True),
-    _text_half("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
-    _text_half("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+    _text_half("gemma3", ("Gemma3ForConditionalGeneration",), "gemma3_text", tied=True),
+    _text_half("gemma4", ("Gemma4ForConditionalGeneration",), "gemma4_text", tied=True),
+    _text_half("kimi_k25", ("Kimi_K25ForConditionalGeneration", "KimiK25ForConditionalGeneration"), "deepseek_v3", tied=True),
+    _text_half("llama4", ("Llama4ForConditionalGeneration",), "llama4_text"),
+    _text_half("mistral3", ("Mistral3ForConditionalGeneration",), "mistral", "ministral3", tied=True),
+    _text_half("qwen3_5", ("Qwen3_5ForConditionalGeneration",), "qwen3_5_text"),
+    _text_half("qwen3_5_moe", ("Qwen3_5MoeForConditionalGeneration",), "qwen3_5_moe_text"),
 )
