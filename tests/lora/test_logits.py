@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -93,6 +94,41 @@ def test_the_dense_matrices_beside_experts_states_and_latents(family, targets, t
     np.testing.assert_array_equal(trace.logits, alone)
 
 
+def save_trained(base, folder, trains_base=False, **options):
+    """Saves an adapter whose saved modules have moved too, and returns PEFT's model of its files."""
+    torch.manual_seed(len(folder.name))
+    config = peft.LoraConfig(r=4, init_lora_weights=False, **options)
+    model = peft.get_peft_model(tiny.Oracle(base).model, config)
+    for name, parameter in model.named_parameters():
+        if "modules_to_save" in name or (trains_base and "embed_tokens.base_layer" in name):
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    oracle = tiny.Oracle(base)
+    oracle.model = peft.PeftModel.from_pretrained(oracle.model, folder)
+    return oracle
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of tied and saved embeddings
+@pytest.mark.parametrize("kernels", [None, "torch"])
+@pytest.mark.parametrize("family", ["llama", "llama-biased", "gemma2", "phi"])
+def test_the_embedding_the_head_and_saved_modules(family, kernels, tmp_path):
+    """The second and third families tie their heads, and the last one's has a bias."""
+    base, both = tiny.save(family, tmp_path / "base"), ["embed_tokens", "lm_head"]
+    options = [
+        {"target_modules": ["q_proj", *both]},
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"], "trains_base": True},
+        {"target_modules": ["v_proj"], "modules_to_save": both},
+        {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "norm"]},
+    ]
+    folders = [tmp_path / ("a" * (index + 1)) for index in range(len(options))]
+    oracles = [save_trained(base, f, **o) for f, o in zip(folders, options, strict=True)]
+    runner = native_runner(base, make_ops(kernels))
+    trace, alone = assert_matches(runner, [*folders, None], [*oracles, tiny.Oracle(base)])
+    if kernels != "torch":
+        np.testing.assert_array_equal(trace.logits, alone)
+
+
 def edit_tensors(change):
     def edit(folder):
         file = folder / "adapter_model.safetensors"
@@ -109,8 +145,13 @@ def edit_config(**values):
     ("options", "edit", "message"),
     [
         ({"use_dora": True}, None, "not plain LoRA: its config has use_dora"),
-        ({"modules_to_save": ["norm"]}, None, "tensors other than LoRA's"),
-        ({"target_modules": ["lm_head", "q_proj"]}, None, "It changes lm_head"),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["o_proj"]}, None, "its own .*o_proj.weight"),
+        ({"trainable_token_indices": [3]}, None, "a tensor that is not LoRA's"),
+        (
+            {"modules_to_save": ["lm_head"]},
+            edit_tensors(lambda ts: {k: t[:-1] if "lm_head" in k else t for k, t in ts.items()}),
+            r"lm_head.weight is \[388, 72\].*adds tokens",
+        ),
         ({}, edit_config(init_lora_weights="pissa"), "init_lora_weights=pissa"),
         ({}, edit_config(r=5), "a rank of 5, and its weights 4"),
         ({}, edit_config(lora_alpha="many"), "Mend r, lora_alpha"),

@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter as PEFT saves it, and refuses anything that is not plain LoRA."""
+"""Reads a LoRA adapter as PEFT saves it, with any modules saved whole. It refuses LoRA's variants."""
 
 import re
 from collections.abc import Mapping
@@ -14,10 +14,12 @@ from rollserve.errors import StartupError, some
 from rollserve.files import read_json, reading
 
 _MATRIX = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+_EMBEDDING = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_embedding_([AB])(?:\.default)?")
+_WHOLE = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.(weight|bias)")
 _MERGE = "Merge it into its base model with PEFT's merge_and_unload(), and serve that"
 # PEFT names its variants `use_...` or `..._config`. These few leave the mathematics as it is.
 _HARMLESS = ("use_rslora", "eva_config", "megatron_config")
-_ALSO_VARIANTS = ("alora_invocation_tokens", "layer_replication", "target_parameters")
+_ALSO_VARIANTS = ("alora_invocation_tokens", "layer_replication", "target_parameters", "ensure_weight_tying")
 _PLAIN_INITS = ("gaussian", "eva", "orthogonal")  # the others also change the base weights
 
 
@@ -29,8 +31,23 @@ class Update(NamedTuple):
     scale: float
 
 
-def read_adapter(folder: Path) -> dict[str, Update]:
-    """Returns an adapter's updates, by the name of the module that each changes."""
+class SavedModule(NamedTuple):
+    """A module that an adapter has whole."""
+
+    tensors: dict[str, Tensor]  # its weight, and any bias
+    # One of `modules_to_save` stands apart. PEFT loads any other over the base model's own weights,
+    # and so also over those that are tied to them.
+    is_separate: bool
+
+
+class AdapterWeights(NamedTuple):
+    """An adapter's changes, by the names of their modules."""
+
+    updates: dict[str, Update]
+    saved: dict[str, SavedModule]
+
+
+def read_adapter(folder: Path) -> AdapterWeights:
     if not (folder / "adapter_config.json").is_file():
         raise StartupError(
             f"There is no adapter_config.json in {folder}. Give what save_pretrained() wrote."
@@ -38,12 +55,24 @@ def read_adapter(folder: Path) -> dict[str, Update]:
     config, tensors = read_json(folder / "adapter_config.json"), read_tensors(folder)
     if variants := _variants(config):
         raise StartupError(f"It is not plain LoRA: its config has {some(variants)}. {_MERGE}.")
-    if others := [name for name in tensors if not _MATRIX.fullmatch(name)]:
-        raise StartupError(f"It has tensors other than LoRA's: {some(others)}. {_MERGE}.")
     if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise StartupError(f"It has NaN or infinity in {some(broken)}. Train it again.")
-    matches = filter(None, map(_MATRIX.fullmatch, tensors))
-    halves = {(match[1], match[2]): tensors[match.string] for match in matches}  # (module, A or B)
+    halves: dict[tuple[str, str], Tensor] = {}  # by module, and A or B
+    saved: dict[str, SavedModule] = {}
+    for name, tensor in tensors.items():
+        if match := _MATRIX.fullmatch(name):
+            halves[match[1], match[2]] = tensor
+        elif (match := _EMBEDDING.fullmatch(name)) and tensor.ndim == 2:
+            halves[match[1], "B" if match[2] == "A" else "A"] = tensor.t()  # as for [tokens, width]
+        elif match := _WHOLE.fullmatch(name):
+            is_separate = match[1].endswith(tuple(config.get("modules_to_save") or ()))
+            saved.setdefault(match[1], SavedModule({}, is_separate)).tensors[match[2]] = tensor
+        else:
+            raise StartupError(f"It has a tensor that is not LoRA's: {name}. {_MERGE}.")
+    return AdapterWeights(_updates(halves, config, folder), saved)
+
+
+def _updates(halves: Mapping[tuple[str, str], Tensor], config: Mapping[str, Any], folder: Path) -> dict[str, Update]:
     updates = {}
     for module in sorted({module for module, _ in halves}):
         a, b = halves.get((module, "A")), halves.get((module, "B"))

@@ -12,7 +12,7 @@ from rollserve.artifacts.fetch import Sources
 from rollserve.artifacts.scratch import Scratch
 from rollserve.backends.damage import refuse_zero_tail
 from rollserve.backends.native.families import spec_of
-from rollserve.backends.native.lora import check_updates
+from rollserve.backends.native.lora_check import fitted
 from rollserve.backends.peft import read_adapter
 from rollserve.backends.standard_folder import (
     files_in,
@@ -102,11 +102,15 @@ class Deployed:
         base = self.base
         try:
             spec = spec_of(base.config)
-            changed = check_updates(read_adapter(adapter), spec)
+            updates, saved = fitted(read_adapter(adapter), spec)
         except StartupError:  # then peft merges it, or says why it cannot
             return None
         # An adapter that skips layers may be for a smaller model. peft can tell from its config.
-        return adapter if len(changed) == len(spec.blocks) else None
+        blocks = tuple(map(spec.block_name, range(len(spec.blocks))))
+        has_every_block = all(any(name.startswith(block) for name in updates) for block in blocks)
+        # One that changes the vocabulary's matrices would have each step compute them twice.
+        has_only_blocks = not saved and all(name.startswith(blocks) for name in updates)
+        return adapter if has_every_block and has_only_blocks else None
 
     def _prepare(self, name: str, write: Callable[[Path], None]) -> Checkpoint:
         """Has `write` fill a temporary folder, unless an earlier worker has left one."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rollserve.backends.native.layers.base import ForwardContext, Layer, LayerSpec, Loader
 from rollserve.backends.native.layers.weight_specs import NormSpec, TensorSpec, WeightSpec
 from rollserve.backends.native.shard import Shard
-from rollserve.kernels.base import Norm, Rows
+from rollserve.kernels.base import Rows
 
 # It returns the rows that `context.select` keeps.
 Block = Callable[[Rows, ForwardContext], Rows]
@@ -23,9 +23,9 @@ class Branch(NamedTuple):
 
 
 class _Built(NamedTuple):
-    pre_norm: Norm | None
+    pre_norm: Layer | None
     layer: Layer
-    post_norm: Norm | None
+    post_norm: Layer | None
 
 
 @dataclass(frozen=True, init=False)
@@ -48,9 +48,9 @@ class BlockSpec(ABC):
     def _build_branches(self, loader: Loader) -> list[_Built]:
         return [
             _Built(
-                loader.norm(pre_norm) if pre_norm else None,
+                loader.norm_layer(pre_norm) if pre_norm else None,
                 layer.build(loader),
-                loader.norm(post_norm) if post_norm else None,
+                loader.norm_layer(post_norm) if post_norm else None,
             )
             for pre_norm, layer, post_norm in self.branches
         ]
@@ -77,9 +77,9 @@ class Sequential(BlockSpec):
     @staticmethod
     def _add(branch: _Built, x: Rows, context: ForwardContext) -> Rows:
         pre_norm, layer, post_norm = branch
-        normed = pre_norm(x) if pre_norm else x
+        normed = pre_norm(x, context.all_rows) if pre_norm else x
         if post_norm:
-            return post_norm(layer(normed, context), context.select(x))
+            return post_norm(layer(normed, context), context.selected, context.select(x))
         return layer(normed, context, context.select(x))
 
 
@@ -107,7 +107,7 @@ class PostNorm(Sequential):
     @staticmethod
     def _add(branch: _Built, x: Rows, context: ForwardContext) -> Rows:
         assert branch.post_norm
-        return branch.post_norm(branch.layer(x, context, context.select(x)))
+        return branch.post_norm(branch.layer(x, context, context.select(x)), context.selected)
 
 
 class Parallel(BlockSpec):
@@ -119,7 +119,7 @@ class Parallel(BlockSpec):
         def block(x: Rows, context: ForwardContext) -> Rows:
             total, normed = context.select(x), x
             for pre_norm, layer, _ in branches:
-                normed = pre_norm(x) if pre_norm else normed
+                normed = pre_norm(x, context.all_rows) if pre_norm else normed
                 total = layer(normed, context, total)
             return total
 

@@ -4,10 +4,9 @@ from collections import defaultdict
 
 from torch import Tensor
 
-from rollserve.backends.native.layers.base import ForwardContext
+from rollserve.backends.native.layers.base import ForwardContext, lora_key
 from rollserve.backends.native.layers.positions import Rope
 from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec, TensorSpec
-from rollserve.backends.native.lora import lora_key
 from rollserve.backends.native.shard import WHOLE
 from rollserve.backends.native.weights import Weights
 from rollserve.engine.runner import PagedCache
@@ -43,8 +42,10 @@ class ModelLoader:
         return self.ops.norm(self.norm_params(spec))
 
     def norm_params(self, spec: NormSpec) -> NormParams:
-        affine = self.weights.read_norm(self.prefix, spec)
-        return NormParams(affine, spec.eps, centre=spec.kind == "layer")
+        return spec.params(self.weights.read_norm(self.prefix, spec))
+
+    def norm_layer(self, spec: NormSpec) -> "NormLayer":
+        return NormLayer(spec, self)
 
     def rotary(self, rope: Rope) -> Rotary:
         if rope not in self._rotary_tables:
@@ -74,3 +75,20 @@ class LinearLayer:
             return self._op(x, residual, delta)
         partial_sum = self._op(x, residual if shard.is_first else None, delta)
         return shard.sum_over_ranks(partial_sum, context.ops)
+
+
+class NormLayer:
+    """A norm of the residual stream, in whose place an adapter may have its own."""
+
+    def __init__(self, spec: NormSpec, loader: ModelLoader) -> None:
+        self._op, self._name = loader.norm(spec), loader.prefix + spec.module
+
+    def __call__(self, x: Rows, context: ForwardContext, residual: Rows | None = None) -> Rows:
+        ops = context.ops
+        if context.output_rows is not None:
+            x, context = context.select(x), context.selected
+        y = self._op(x, residual)
+        for own, rows in context.lora.replacements(self._name):
+            its_residual = None if residual is None else ops.select(residual, rows)
+            ops.scatter(own(ops.select(x, rows), its_residual), rows, y)
+        return y

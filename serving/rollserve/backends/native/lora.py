@@ -1,4 +1,4 @@
-"""LoRA on the blocks' linear ops. Each adapter's delta is computed on its own rows.
+"""LoRA adapters. Each one's deltas, and any modules that it replaces, run on its own rows.
 
 The other rows get a delta of zero, so a reply does not depend on which adapters share its batch.
 """
@@ -6,53 +6,61 @@ The other rows get a delta of zero, so a reply does not depend on which adapters
 import hashlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rollserve.backends.native.layers.base import EMBEDDING, HEAD, LowRank, lora_key
 from rollserve.backends.native.layers.weight_specs import LinearSpec
-from rollserve.backends.native.shard import WHOLE, Shard
-from rollserve.backends.native.spec import ModelSpec
-from rollserve.backends.peft import Update
-from rollserve.errors import StartupError, some
+from rollserve.backends.native.lora_check import adaptable_linears, fitted, replaceable_norms
+from rollserve.backends.native.model import Model
+from rollserve.backends.peft import AdapterWeights, SavedModule, Update
 from rollserve.kernels.base import Affine, Linear, Ops, Rows
 from rollserve.kernels.stream import Stream
 from rollserve.weights.matrix import take_rows
 
 
-def lora_key(prefix: str, spec: LinearSpec) -> Hashable:
-    """Names one of a block's linear ops."""
-    return prefix + spec.parts[0].module, spec.parts[0].rows[0].start  # a module may feed two
-
-
-class _LowRank(NamedTuple):
-    shrink: Linear
-    expand: Linear
-    num_outputs: int
-
-
 class Lora:
-    """One adapter's low-rank pairs, fused and sharded to match this rank's linear ops."""
+    """One adapter's ops, fused and sharded to match this rank's."""
 
-    def __init__(
-        self, updates: Mapping[str, Update], spec: ModelSpec, ops: Ops, shard: Shard
-    ) -> None:
-        check_updates(updates, spec)
-        updates = {spec.own_name(module): update for module, update in updates.items()}
-        digest = hashlib.sha256()
-        # The digest is of the unsharded tensors, so that all ranks agree on it.
-        for module, (a, b, scale) in sorted(updates.items()):
-            digest.update(repr((module, a.shape, scale)).encode())
-            digest.update(a.float().numpy().tobytes() + b.float().numpy().tobytes())
-        self.digest = digest.digest()
-        self.pairs: dict[Hashable, _LowRank] = {}
-        for index, linear in _adaptable(spec, shard):
-            prefix = spec.block_name(index)
-            if pair := _fused(linear, prefix, updates):
-                a, b = pair
-                low_rank = _LowRank(ops.linear(Affine(a)), ops.linear(Affine(b)), len(b))
-                self.pairs[lora_key(prefix, linear)] = low_rank
+    def __init__(self, adapter: AdapterWeights, model: Model) -> None:
+        spec, ops = model.spec, model.ops
+        adapter = fitted(adapter, spec)
+        self.digest = _digest(adapter)
+        self.pairs: dict[Hashable, LowRank] = {}
+        for prefix, linear in adaptable_linears(spec, model.shard):
+            if pair := _fused(linear, prefix, adapter.updates):
+                self.pairs[lora_key(prefix, linear)] = _low_rank(ops, *pair)
+        # What takes the place of the model's own: norms by their names, EMBEDDING and HEAD.
+        self.modules: dict[str, Any] = {
+            name: ops.norm(norm.params(_affine(adapter.saved[name])))
+            for name, norm in replaceable_norms(spec).items()
+            if name in adapter.saved
+        }
+        self._adapt_vocabulary(adapter, model)
+
+    def _adapt_vocabulary(self, adapter: AdapterWeights, model: Model) -> None:
+        if not (model.embedding and model.head):  # which only the first rank has
+            return
+        spec, ops = model.spec, model.ops
+        names = [op.parts[0].module for op in (spec.embedding.tokens, spec.head.linear)]
+        copies: dict[str, Linear] = {}
+        for name, other in (names, names[::-1]):
+            if (saved := adapter.saved.get(name)) and (saved.is_separate or name not in copies):
+                copies[name] = ops.linear(_affine(saved), bits=model.vocabulary_bits)
+                if model.head.linear is model.embedding.tokens and not saved.is_separate:
+                    copies.setdefault(other, copies[name])
+
+        embedding, head = (adapter.updates.get(name) for name in names)
+        if embedding or names[0] in copies:
+            # A token looks its row up in the first of the pair, and the second widens that.
+            pair = _low_rank(ops, embedding.b, embedding.a.t().float() * embedding.scale) if embedding else None
+            self.modules[EMBEDDING] = model.embedding.adapted(copies.get(names[0]), pair)
+        norm = self.modules.pop(spec.head.norm.module, None) if spec.head.norm else None
+        if head or norm or names[1] in copies:
+            pair = _low_rank(ops, head.a, head.b.float() * head.scale) if head else None
+            self.modules[HEAD] = model.head.adapted(norm, copies.get(names[1]), pair)
 
 
 class LoraBatch:
@@ -89,47 +97,35 @@ class LoraBatch:
                 ops.scatter(pair.expand(pair.shrink(ops.select(x, rows))), rows, delta)
         return delta
 
-
-def check_updates(updates: Mapping[str, Update], spec: ModelSpec) -> set[int]:
-    """Returns the indices of the blocks that the updates change.
-
-    Raises StartupError if an update does not fit one of their matrices.
-    """
-    matrices = {
-        spec.block_name(index) + part.module: (index, (part.height, linear.num_inputs))
-        for index, linear in _adaptable(spec, WHOLE)
-        for part in linear.all_parts
-    }
-    updates = {module: update for module, update in updates.items() if not spec.ignores(module)}
-    strays = [module for module in updates if spec.own_name(module) not in matrices]
-    if len(strays) == len(updates):
-        raise StartupError(
-            f"It matches no layer of this model. It has {some(strays) or 'no weights'}, and the "
-            f"model {spec.prefix}{next(iter(matrices))} and the like. Check its base model."
-        )
-    if strays:
-        raise StartupError(
-            f"It changes {some(strays)}, and only the attention and MLP matrices of this model's "
-            "layers can be adapted, and no router, routed expert or kv_b_proj. Check its base "
-            "model, or merge it into that."
-        )
-    changed = set()
-    for module, update in updates.items():
-        index, shape = matrices[spec.own_name(module)]
-        given = (len(update.b), update.a.shape[1])
-        if given != shape:
-            raise StartupError(
-                f"Its {module} is {list(given)}, and the model's {list(shape)}. "
-                "Check its base model."
-            )
-        changed.add(index)
-    return changed
+    def replacements(self, name: str) -> Iterator[tuple[Any, Tensor]]:
+        """Yields each adapter's own module of this name, with the rows that it is for."""
+        for lora, rows in self._rows.items():
+            if name in lora.modules:
+                yield lora.modules[name], rows
 
 
-def _adaptable(spec: ModelSpec, shard: Shard) -> Iterator[tuple[int, LinearSpec]]:
-    for index, weight in spec.block_weights(shard):
-        if isinstance(weight, LinearSpec) and weight.role == "dense":
-            yield index, weight
+def _digest(adapter: AdapterWeights) -> bytes:
+    """Returns a digest of the unsharded tensors, so that all ranks agree on it."""
+    digest = hashlib.sha256()
+    updates = [(name, scale, (a, b)) for name, (a, b, scale) in sorted(adapter.updates.items())]
+    saved = [
+        (name, is_separate, [tensors[key] for key in sorted(tensors)])
+        for name, (tensors, is_separate) in sorted(adapter.saved.items())
+    ]
+    for name, option, parts in [*updates, *saved]:
+        for tensor in parts:
+            digest.update(repr((name, option, tensor.shape, tensor.dtype)).encode())
+            digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def _affine(saved: SavedModule) -> Affine:
+    return Affine(saved.tensors["weight"], saved.tensors.get("bias"))
+
+
+def _low_rank(ops: Ops, first: Tensor, second: Tensor) -> LowRank:
+    shrink, expand = (ops.linear(Affine(half.float().contiguous())) for half in (first, second))
+    return LowRank(shrink, expand, len(second))
 
 
 def _fused(

@@ -1,11 +1,12 @@
 """The model: an embedding, a list of blocks and a head. Its rows are tokens, of any sequences."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
 
 from torch import Tensor
 
-from rollserve.backends.native.layers.base import ForwardContext, LoraDeltas
+from rollserve.backends.native.layers.base import EMBEDDING, HEAD, ForwardContext, LoraDeltas, LowRank
 from rollserve.backends.native.loader import ModelLoader
 from rollserve.backends.native.spec import (
     EmbeddingSpec,
@@ -15,7 +16,7 @@ from rollserve.backends.native.spec import (
 )
 from rollserve.backends.native.weights import Weights
 from rollserve.engine.runner import PagedCache
-from rollserve.kernels.base import Batch, Ops, Rows
+from rollserve.kernels.base import Batch, Linear, Norm, Ops, Rows
 from rollserve.logs import progress
 
 
@@ -42,10 +43,18 @@ class Embedding:
         self._positions = loader.linear_op(spec.positions) if spec.positions else None
         self._norm = loader.norm(spec.norm) if spec.norm else None
         self._per_layer = PerLayerEmbedding(spec.per_layer, loader) if spec.per_layer else None
+        self._lora: LowRank | None = None
+
+    def adapted(self, tokens: Linear | None, lora: LowRank | None) -> "Embedding":
+        own = copy(self)
+        own.tokens, own._lora = tokens or self.tokens, lora
+        return own
 
     def __call__(self, token_ids: Tensor, positions: Tensor) -> Rows:
         spec, ops = self._spec, self._ops
         x = self.tokens.embed(token_ids)
+        if self._lora:
+            x = self._lora.expand(self._lora.shrink.embed(token_ids), x)
         if self._projection:
             x = self._projection(x)
         if spec.scale:
@@ -66,6 +75,12 @@ class LmHead:
         self.linear = embedding.tokens
         if not loader.weights.head_is_embedding:
             self.linear = loader.linear_op(spec.linear)
+        self._lora: LowRank | None = None
+
+    def adapted(self, norm: Norm | None, linear: Linear | None, lora: LowRank | None) -> "LmHead":
+        own = copy(self)
+        own._norm, own.linear, own._lora = norm or self._norm, linear or self.linear, lora
+        return own
 
     def __call__(self, x: Rows) -> Tensor:
         if self._norm:
@@ -73,6 +88,8 @@ class LmHead:
         if self._projection:
             x = self._projection(x)
         logits = self._ops.logits(self.linear, x)
+        if self._lora:
+            logits += self._ops.logits(self._lora.expand, self._lora.shrink(x))
         if self._spec.scale:
             logits *= self._spec.scale
         if cap := self._spec.softcap:
@@ -87,6 +104,7 @@ class Model:
         self.spec = spec
         self.ops = ops
         self.shard = weights.shard
+        self.vocabulary_bits = weights.vocabulary_bits
         self.long_rope_after = short = spec.long_rope_after(max_model_len)
         loader = ModelLoader(weights, ops, [short, max_model_len] if short else [max_model_len])
         # The largest matrices come first, while there is room for them twice over.
@@ -115,13 +133,18 @@ class Model:
 
         Ranks other than the first return none.
         """
-        x = self.embed(token_ids, next(iter(batches.values())).positions)
-        context = ForwardContext(self.ops, batches, lora, output_rows, state_spans)
-        return self.logits(self.run_blocks(x, context))
+        x = self.embed(token_ids, next(iter(batches.values())).positions, lora)
+        x = self.run_blocks(x, ForwardContext(self.ops, batches, lora, output_rows, state_spans))
+        logits = self.logits(x)
+        for head, rows in lora.of_output_rows().replacements(HEAD):
+            logits[rows] = head(self.ops.select(x, rows))
+        return logits
 
-    def embed(self, token_ids: Tensor, positions: Tensor) -> Rows:
+    def embed(self, token_ids: Tensor, positions: Tensor, lora: LoraDeltas | None = None) -> Rows:
         if self.embedding:
             x = self.embedding(token_ids, positions)
+            for embedding, rows in lora.replacements(EMBEDDING) if lora else ():
+                self.ops.scatter(embedding(token_ids[rows], positions[rows]), rows, x)
         else:
             x = self.ops.zeros(len(token_ids), self.spec.embedded_size)
         return self.shard.sum_over_ranks(x, self.ops)

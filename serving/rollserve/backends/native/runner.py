@@ -55,8 +55,7 @@ class NativeRunner:
 
     def load_adapter(self, folder: Path) -> Lora:
         """Loads LoRA weights, safely beside `run`. Plans can name them while anyone holds them."""
-        model = self._model
-        lora = Lora(read_adapter(folder), model.spec, model.ops, model.shard)
+        lora = Lora(read_adapter(folder), self._model)
         return self.adapters.setdefault(lora.digest, lora)
 
     def allocate(self, cache_groups: Sequence[CacheGroup]) -> None:

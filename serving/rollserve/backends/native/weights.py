@@ -139,11 +139,7 @@ class Weights:
         if not spec.module:
             return Affine(torch.ones(spec.width))
         name = prefix + spec.module
-        weight = self._vector(f"{name}.weight")
-        return Affine(
-            weight.float() + 1 if spec.kind == "rms_plus_one" else weight,
-            self._vector(f"{name}.bias") if spec.bias else None,
-        )
+        return Affine(self._vector(f"{name}.weight"), self._vector(f"{name}.bias") if spec.bias else None)
 
     def read_tensor(self, prefix: str, spec: TensorSpec) -> Tensor:
         return self._tensors.read(prefix + spec.name).to(torch.float32, copy=True)

@@ -1,9 +1,9 @@
 """What a kind of layer must provide, and what it is given to be built and to run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -19,9 +19,26 @@ from rollserve.engine.runner import PagedCache
 from rollserve.kernels.base import Batch, Cached, Linear, Norm, NormParams, Ops, Rotary, Rows
 
 
+EMBEDDING, HEAD = "the embedding", "the head"  # the names by which an adapter replaces those
+
+
+def lora_key(prefix: str, spec: LinearSpec) -> Hashable:
+    """Names one of a block's linear ops."""
+    return prefix + spec.parts[0].module, spec.parts[0].rows[0].start  # a module may feed two
+
+
+class LowRank(NamedTuple):
+    shrink: Linear
+    expand: Linear
+    num_outputs: int
+
+
 class LoraDeltas(Protocol):
     def delta(self, key: Hashable, x: Rows) -> Rows | None:
         """Returns what the rows' adapters add to this linear op's sums, if any changes it."""
+
+    def replacements(self, name: str) -> Iterator[tuple[Any, Tensor]]:
+        """Yields each adapter's own module of this name, with the rows that it is for."""
 
     def of_output_rows(self) -> "LoraDeltas": ...
 
@@ -82,6 +99,9 @@ class Loader(Protocol):
     def tensor(self, spec: TensorSpec) -> Tensor: ...
 
     def norm(self, spec: NormSpec) -> Norm: ...
+
+    def norm_layer(self, spec: NormSpec) -> Layer:
+        """Returns a norm that adapters can replace."""
 
     def norm_params(self, spec: NormSpec) -> NormParams: ...
 

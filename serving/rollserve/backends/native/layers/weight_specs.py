@@ -7,7 +7,7 @@ take, where a LoRA adapter's updates go, and the shapes on which the kernels are
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from rollserve.kernels.base import Activation
+from rollserve.kernels.base import Activation, Affine, NormParams
 
 
 class Part(NamedTuple):
@@ -64,6 +64,11 @@ class NormSpec:
 
     def named(self, module: str, width: int | None = None) -> "NormSpec":
         return replace(self, module=module, width=width or self.width)
+
+    def params(self, stored: Affine) -> NormParams:
+        """Returns the op's parameters, from the weights as a checkpoint has them."""
+        weight = stored.weight.float() + 1 if self.kind == "rms_plus_one" else stored.weight
+        return NormParams(Affine(weight, stored.bias), self.eps, centre=self.kind == "layer")
 
 
 @dataclass(frozen=True)
