@@ -25,7 +25,6 @@ from rollserve.resources import granted_cores
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEADLINE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PEERS = Path(os.environ.get("PEERS", "~/.cache/rollserve-bench")).expanduser()
 _HERE = Path(__file__).parent
 _STARTUP_SECONDS = 900
