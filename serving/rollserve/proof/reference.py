@@ -32,14 +32,12 @@ from rollserve.weights.checkpoint import Checkpoint
 
 _CPU = torch.device("cpu")
 _DEEP_BYTES = 4 << 30
-# Where a config has these keys, these values make the window shorter than a probe, and put a
-# windowed layer and a full one among the first two.
+# Where a config has these keys, these values make the window shorter than a probe, and put
+# one of Qwen's windowed layers second.
 _SHRUNK = {
     "sliding_window": 8,
     "attention_chunk_size": 8,
     "floor_scale": 8,
-    "sliding_window_pattern": 2,
-    "_sliding_window_pattern": 2,
     "max_window_layers": 1,
 }
 

@@ -117,8 +117,14 @@ def gemma3(config: Config) -> ModelSpec:
     return _with_norms_on_both_sides(config, attentions)
 
 
+def _layer_types(config: Config, indices: Sequence[int]) -> dict[str, list[str]]:
+    caches = [block.branches[0].layer.cache for block in gemma3(config).blocks]
+    slides = [bool(cache and cache.window) for cache in caches]
+    return {"layer_types": ["sliding_attention" if slides[i] else "full_attention" for i in indices]}
+
+
 FAMILIES = (
     Family("gemma", ("GemmaForCausalLM",), gemma, _fix_activation),
     Family("gemma2", ("Gemma2ForCausalLM",), gemma2),
-    Family("gemma3_text", ("Gemma3ForCausalLM",), gemma3),
+    Family("gemma3_text", ("Gemma3ForCausalLM",), gemma3, keys_for_blocks=_layer_types),
 )
