@@ -95,7 +95,7 @@ def test_the_dense_matrices_beside_experts_states_and_latents(family, targets, t
 
 
 def save_trained(base, folder, trains_base=False, **options):
-    """Saves an adapter whose saved modules have moved too, and returns PEFT's model of its files."""
+    """Saves an adapter whose saved modules have moved too, and returns PEFT's model of it."""
     torch.manual_seed(len(folder.name))
     config = peft.LoraConfig(r=4, init_lora_weights=False, **options)
     model = peft.get_peft_model(tiny.Oracle(base).model, config)
@@ -145,7 +145,11 @@ def edit_config(**values):
     ("options", "edit", "message"),
     [
         ({"use_dora": True}, None, "not plain LoRA: its config has use_dora"),
-        ({"target_modules": ["q_proj"], "modules_to_save": ["o_proj"]}, None, "its own .*o_proj.weight"),
+        (
+            {"target_modules": ["q_proj"], "modules_to_save": ["o_proj"]},
+            None,
+            "its own .*o_proj.weight",
+        ),
         ({"trainable_token_indices": [3]}, None, "a tensor that is not LoRA's"),
         (
             {"modules_to_save": ["lm_head"]},

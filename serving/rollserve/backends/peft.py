@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter as PEFT saves it, with any modules saved whole. It refuses LoRA's variants."""
+"""Reads a LoRA adapter as PEFT saves it, with any whole modules. It refuses LoRA's variants."""
 
 import re
 from collections.abc import Mapping
@@ -19,7 +19,12 @@ _WHOLE = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.(weight|bi
 _MERGE = "Merge it into its base model with PEFT's merge_and_unload(), and serve that"
 # PEFT names its variants `use_...` or `..._config`. These few leave the mathematics as it is.
 _HARMLESS = ("use_rslora", "eva_config", "megatron_config")
-_ALSO_VARIANTS = ("alora_invocation_tokens", "layer_replication", "target_parameters", "ensure_weight_tying")
+_ALSO_VARIANTS = (
+    "alora_invocation_tokens",
+    "layer_replication",
+    "target_parameters",
+    "ensure_weight_tying",
+)
 _PLAIN_INITS = ("gaussian", "eva", "orthogonal")  # the others also change the base weights
 
 
@@ -72,7 +77,9 @@ def read_adapter(folder: Path) -> AdapterWeights:
     return AdapterWeights(_updates(halves, config, folder), saved)
 
 
-def _updates(halves: Mapping[tuple[str, str], Tensor], config: Mapping[str, Any], folder: Path) -> dict[str, Update]:
+def _updates(
+    halves: Mapping[tuple[str, str], Tensor], config: Mapping[str, Any], folder: Path
+) -> dict[str, Update]:
     updates = {}
     for module in sorted({module for module, _ in halves}):
         a, b = halves.get((module, "A")), halves.get((module, "B"))

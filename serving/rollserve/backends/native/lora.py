@@ -55,7 +55,11 @@ class Lora:
         embedding, head = (adapter.updates.get(name) for name in names)
         if embedding or names[0] in copies:
             # A token looks its row up in the first of the pair, and the second widens that.
-            pair = _low_rank(ops, embedding.b, embedding.a.t().float() * embedding.scale) if embedding else None
+            pair = (
+                _low_rank(ops, embedding.b, embedding.a.t().float() * embedding.scale)
+                if embedding
+                else None
+            )
             self.modules[EMBEDDING] = model.embedding.adapted(copies.get(names[0]), pair)
         norm = self.modules.pop(spec.head.norm.module, None) if spec.head.norm else None
         if head or norm or names[1] in copies:

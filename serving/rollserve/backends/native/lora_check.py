@@ -31,8 +31,12 @@ def fitted(adapter: AdapterWeights, spec: ModelSpec) -> AdapterWeights:
 
     Raises StartupError if any other part of it does not fit a module that can be adapted.
     """
-    updates = {spec.own_name(name): own for name, own in adapter.updates.items() if not spec.ignores(name)}
-    saved = {spec.own_name(name): own for name, own in adapter.saved.items() if not spec.ignores(name)}
+    updates = {
+        spec.own_name(name): own for name, own in adapter.updates.items() if not spec.ignores(name)
+    }
+    saved = {
+        spec.own_name(name): own for name, own in adapter.saved.items() if not spec.ignores(name)
+    }
     vocabulary = spec.embedding.tokens, spec.head.linear
     matrices = {
         prefix + part.module: (part.height, linear.num_inputs)

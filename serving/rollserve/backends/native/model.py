@@ -6,7 +6,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from rollserve.backends.native.layers.base import EMBEDDING, HEAD, ForwardContext, LoraDeltas, LowRank
+from rollserve.backends.native.layers.base import (
+    EMBEDDING,
+    HEAD,
+    ForwardContext,
+    LoraDeltas,
+    LowRank,
+)
 from rollserve.backends.native.loader import ModelLoader
 from rollserve.backends.native.spec import (
     EmbeddingSpec,

@@ -139,7 +139,9 @@ class Weights:
         if not spec.module:
             return Affine(torch.ones(spec.width))
         name = prefix + spec.module
-        return Affine(self._vector(f"{name}.weight"), self._vector(f"{name}.bias") if spec.bias else None)
+        return Affine(
+            self._vector(f"{name}.weight"), self._vector(f"{name}.bias") if spec.bias else None
+        )
 
     def read_tensor(self, prefix: str, spec: TensorSpec) -> Tensor:
         return self._tensors.read(prefix + spec.name).to(torch.float32, copy=True)

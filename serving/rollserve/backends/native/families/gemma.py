@@ -120,7 +120,9 @@ def gemma3(config: Config) -> ModelSpec:
 def _layer_types(config: Config, indices: Sequence[int]) -> dict[str, list[str]]:
     caches = [block.branches[0].layer.cache for block in gemma3(config).blocks]
     slides = [bool(cache and cache.window) for cache in caches]
-    return {"layer_types": ["sliding_attention" if slides[i] else "full_attention" for i in indices]}
+    return {
+        "layer_types": ["sliding_attention" if slides[i] else "full_attention" for i in indices]
+    }
 
 
 FAMILIES = (

@@ -28,7 +28,9 @@ _TOWERS = (
 )
 
 
-def _text_half(name: str, architectures: tuple[str, ...], *text_types: str, tied: bool = False) -> Family:
+def _text_half(
+    name: str, architectures: tuple[str, ...], *text_types: str, tied: bool = False
+) -> Family:
     """Returns a family whose `text_config` is of one of these types, by default the first."""
 
     def text_config(config: Config) -> Config:
@@ -54,9 +56,16 @@ def _text_half(name: str, architectures: tuple[str, ...], *text_types: str, tied
 FAMILIES = (
     _text_half("gemma3", ("Gemma3ForConditionalGeneration",), "gemma3_text", tied=True),
     _text_half("gemma4", ("Gemma4ForConditionalGeneration",), "gemma4_text", tied=True),
-    _text_half("kimi_k25", ("Kimi_K25ForConditionalGeneration", "KimiK25ForConditionalGeneration"), "deepseek_v3", tied=True),
+    _text_half(
+        "kimi_k25",
+        ("Kimi_K25ForConditionalGeneration", "KimiK25ForConditionalGeneration"),
+        "deepseek_v3",
+        tied=True,
+    ),
     _text_half("llama4", ("Llama4ForConditionalGeneration",), "llama4_text"),
-    _text_half("mistral3", ("Mistral3ForConditionalGeneration",), "mistral", "ministral3", tied=True),
+    _text_half(
+        "mistral3", ("Mistral3ForConditionalGeneration",), "mistral", "ministral3", tied=True
+    ),
     _text_half("qwen3_5", ("Qwen3_5ForConditionalGeneration",), "qwen3_5_text"),
     _text_half("qwen3_5_moe", ("Qwen3_5MoeForConditionalGeneration",), "qwen3_5_moe_text"),
 )

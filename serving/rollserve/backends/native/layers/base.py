@@ -18,7 +18,6 @@ from rollserve.backends.native.shard import Shard
 from rollserve.engine.runner import PagedCache
 from rollserve.kernels.base import Batch, Cached, Linear, Norm, NormParams, Ops, Rotary, Rows
 
-
 EMBEDDING, HEAD = "the embedding", "the head"  # the names by which an adapter replaces those
 
 
