@@ -7,7 +7,7 @@ on any sequence's length, and a CUDA graph suits every context.
 import triton
 import triton.language as tl
 
-from rollserve.kernels.triton.common import tanh, wait_for_inputs
+from rollserve.kernels.triton.common import tanh
 
 _SEQUENCES_AT_ONCE = tl.constexpr(256)
 _SPLITS_AT_ONCE = tl.constexpr(16)
@@ -147,14 +147,12 @@ def attend_prompts(
     ALIBI_IN_BF16: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    PDL: tl.constexpr,
 ):
     """Attends for the spans of several tokens, on a grid of [tiles * KV heads].
 
     A tile is ROWS of a sequence's (token, head) pairs that share a KV head. So no tile is padded
     to a whole number of groups, even of Falcon's 71 heads.
     """
-    wait_for_inputs(PDL)
     kv_head = tl.program_id(0) % KV_HEADS
     # Backwards, so that a prompt's last tiles, which have the most keys, start first.
     tile = tl.load(cu_query_tiles + num_sequences) - 1 - tl.program_id(0) // KV_HEADS
@@ -217,7 +215,6 @@ def attend_tokens(
     ALIBI_IN_BF16: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    PDL: tl.constexpr,
 ):
     """Attends for the spans of one token, on a grid of [KV heads * tiles of a group, shares].
 
@@ -225,7 +222,6 @@ def attend_tokens(
     reads as much whatever the lengths. A split is where a share and a sequence overlap. The sum of
     their two indices differs for every split, and is its row in `partial`.
     """
-    wait_for_inputs(PDL)
     kv_head, share = tl.program_id(0) % KV_HEADS, tl.program_id(1)
     members = tl.program_id(0) // KV_HEADS * ROWS + tl.arange(0, ROWS)
     heads, dims = kv_head * GROUP + members, tl.arange(0, PAD)[None, :]
@@ -279,10 +275,8 @@ def combine_splits(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAD: tl.constexpr,
-    PDL: tl.constexpr,
 ):
     """Adds up the splits by their parts of the softmax, on a grid of [sequences, heads]."""
-    wait_for_inputs(PDL)
     sequence, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, PAD)
     first, end = tl.load(cu_key_tiles + sequence), tl.load(cu_key_tiles + sequence + 1)
     share_size = tl.cdiv(tl.load(cu_key_tiles + tl.num_programs(0)), num_shares)

@@ -1,6 +1,6 @@
 """A GPU's limits, and the tiles that the kernels use on it.
 
-The tiles for 16 bits were chosen by timing an H100. Other cards get what fits their shared memory.
+None has been timed. `tests/gpu/compile.py` checks that each fits its card's shared memory.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +23,6 @@ class LinearTile(NamedTuple):
     depths: int
     warps: int
     stages: int
-    prefetch: int = 0  # bytes of each row of weights
 
 
 class Card(NamedTuple):
@@ -39,15 +38,6 @@ class Card(NamedTuple):
         capability = 10 * found.major + found.minor
         return cls(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
 
-    @property
-    def is_hopper(self) -> bool:
-        return self.capability == 90
-
-    @property
-    def launch(self) -> dict[str, bool]:
-        """The arguments for programmatic dependent launch, where that has been tested."""
-        return {"PDL": self.is_hopper, "launch_pdl": self.is_hopper}
-
     def has_tensor_cores(self, dtype: torch.dtype) -> bool:
         """Whether Triton uses them. Without, a tile's operands are in registers, and may spill."""
         return self.capability >= 80 and dtype != torch.float32
@@ -55,7 +45,7 @@ class Card(NamedTuple):
     def prompt_tile(self, head_dim: int, dtype: torch.dtype) -> AttentionTile:
         if not self.has_tensor_cores(dtype):
             return AttentionTile(16, 16, 4 if head_dim <= 128 else 8, 1)
-        if self.is_hopper and head_dim <= 128:
+        if self.capability == 90 and head_dim <= 128:
             return AttentionTile(128, 64, 8, 3)
         return AttentionTile(64, 64 if head_dim <= 128 else 32, 4 if head_dim <= 128 else 8, 2)
 
@@ -65,17 +55,10 @@ class Card(NamedTuple):
         rows = min(max(16, next_power_of_2(group)), 64)
         return AttentionTile(rows, 64 if head_dim <= 128 else 32, 4, 3, 3)
 
-    def linear_tile(
-        self, num_rows: int, width: int, dtype: torch.dtype, is_int8: bool, is_gated: bool
-    ) -> LinearTile | None:
-        """Returns the tile for our own kernel, or None where cuBLAS is to multiply."""
+    def int8_tile(self, num_rows: int, dtype: torch.dtype) -> LinearTile:
         if not self.has_tensor_cores(dtype):
-            return LinearTile(16, 32, 32, 4, 1) if is_int8 else None
-        if is_int8:
-            return LinearTile(16 if num_rows <= 16 else 64, 64, 128, 4, 3)
-        if self.is_hopper and num_rows <= 16:
-            return LinearTile(16, 32, 256, 4, 4)
-        return None
+            return LinearTile(16, 32, 32, 4, 1)
+        return LinearTile(16 if num_rows <= 16 else 64, 64, 128, 4, 3)
 
     @property
     def sampling_tile(self) -> tuple[int, int]:

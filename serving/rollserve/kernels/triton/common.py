@@ -2,19 +2,6 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-
-
-@triton.jit
-def wait_for_inputs(PDL: tl.constexpr):
-    """Lets the next kernel launch, and waits until the one before has finished.
-
-    Under programmatic dependent launch (PDL), kernels start while their predecessors still run.
-    So each must call this before it reads what a kernel has written, or writes anything.
-    """
-    if PDL:
-        gdc_launch_dependents()
-        gdc_wait()
 
 
 @triton.jit

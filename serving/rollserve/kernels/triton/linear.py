@@ -1,4 +1,4 @@
-"""The linear op on a GPU: our own kernel where the card has a tile for it, and otherwise cuBLAS."""
+"""The linear op on a GPU: our own kernel for int8 weights, and otherwise cuBLAS."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from rollserve.kernels.base import Activation, Affine
 from rollserve.kernels.quantize import GROUP_SIZE, Bits, quantize
 from rollserve.kernels.torch_ops import TorchOps, linear_in_fp32
 from rollserve.kernels.triton import matmul, rowwise
-from rollserve.kernels.triton.card import Card, LinearTile
+from rollserve.kernels.triton.card import Card
 
 _ROWS_AT_ONCE = 8192  # when quantising, which takes several fp32 copies
 _ACTIVATED_AT_ONCE = 1024
@@ -42,8 +42,8 @@ class FusedLinear:
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, lora_delta: Tensor | None = None
     ) -> Tensor:
-        if tile := self._tile(x):
-            return self._fused(tile, x, residual, lora_delta, x.dtype)
+        if self._scales is not None:
+            return self._in_int8(x, residual, lora_delta, x.dtype)
         activates = self._gated or self._activation
         if residual is not None and self._bias is None and lora_delta is None and not activates:
             return torch.addmm(residual, x, self._weight.t())
@@ -54,13 +54,12 @@ class FusedLinear:
             sums, y = y, y.new_empty(len(y), self._width)
             rowwise.activate[len(y), cdiv(self._width, _ACTIVATED_AT_ONCE)](
                 *(sums, y, self._width, self._activation or "", self._gated, _ACTIVATED_AT_ONCE),
-                **self._card.launch,
             )
         return y if residual is None else y.add_(residual)
 
     def in_fp32(self, x: Tensor) -> Tensor:
-        if tile := self._tile(x):
-            return self._fused(tile, x, None, None, torch.float32)
+        if self._scales is not None:
+            return self._in_int8(x, None, None, torch.float32)
         return linear_in_fp32(x, self._weight, self._bias)
 
     def embed(self, ids: Tensor) -> Tensor:
@@ -71,18 +70,10 @@ class FusedLinear:
         widened: Tensor = (rows.unflatten(1, (-1, GROUP_SIZE)) * scales).flatten(1)
         return widened[:, : self._depth].contiguous()
 
-    def _tile(self, x: Tensor) -> LinearTile | None:
-        is_int8 = self._scales is not None
-        return self._card.linear_tile(len(x), self._width, self._dtype, is_int8, self._gated)
-
-    def _fused(
-        self,
-        tile: LinearTile,
-        x: Tensor,
-        residual: Tensor | None,
-        lora_delta: Tensor | None,
-        dtype: torch.dtype,
+    def _in_int8(
+        self, x: Tensor, residual: Tensor | None, lora_delta: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
+        tile = self._card.int8_tile(len(x), self._dtype)
         out = x.new_empty(len(x), self._width, dtype=dtype)
         matmul.linear[cdiv(len(x), tile.rows), cdiv(self._width, tile.columns)](
             *(x, self._weight, self._scales, self._bias, lora_delta, residual, out),
@@ -93,9 +84,7 @@ class FusedLinear:
             ROWS=tile.rows,
             COLUMNS=tile.columns,
             DEPTHS=tile.depths,
-            PREFETCH=tile.prefetch,
             num_warps=tile.warps,
             num_stages=tile.stages,
-            **self._card.launch,
         )
         return out

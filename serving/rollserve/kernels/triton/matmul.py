@@ -1,39 +1,22 @@
-"""A linear layer in one kernel, for int8 weights, and for a decode step's few rows."""
+"""A linear layer in one kernel, for int8 weights."""
 
 import triton
 import triton.language as tl
 
-from rollserve.kernels.triton.common import activation, wait_for_inputs
+from rollserve.kernels.triton.common import activation
 
 
 @triton.jit
 def _weights(weight, scales, columns, start, depth, GROUP: tl.constexpr, DEPTHS: tl.constexpr):
-    """Returns a tile as [columns, DEPTHS]. int8 is widened in registers, to the scales' type."""
+    """Returns a tile as [columns, DEPTHS]. It is widened in registers, to the scales' type."""
     k = start + tl.arange(0, DEPTHS)[None, :]
-    if scales is None:
-        tile = tl.load(weight + columns[:, None] * depth + k, k < depth, other=0)
-    else:
-        num_groups = tl.cdiv(depth, GROUP)
-        padded = num_groups * GROUP
-        levels = tl.load(weight + columns[:, None] * padded + k, k < padded, other=0)
-        groups = start // GROUP + tl.arange(0, DEPTHS // GROUP)[None, :]
-        scale = tl.load(
-            scales + columns[:, None] * num_groups + groups, groups < num_groups, other=0
-        )
-        grouped = tl.reshape(levels, (columns.shape[0], DEPTHS // GROUP, GROUP))
-        tile = tl.reshape(grouped.to(scale.dtype) * scale[:, :, None], levels.shape)
-    return tile
-
-
-@triton.jit
-def _prefetch(weight, columns, depth, BYTES: tl.constexpr):
-    """Starts to bring the beginnings of these rows of weights into the L2 cache."""
-    line: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-    k = tl.minimum(tl.arange(0, BYTES // 128) * line, depth - 1)
-    lines = weight + columns[:, None] * depth + k[None, :]
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, is_pure=False, pack=1
-    )
+    num_groups = tl.cdiv(depth, GROUP)
+    padded = num_groups * GROUP
+    levels = tl.load(weight + columns[:, None] * padded + k, k < padded, other=0)
+    groups = start // GROUP + tl.arange(0, DEPTHS // GROUP)[None, :]
+    scale = tl.load(scales + columns[:, None] * num_groups + groups, groups < num_groups, other=0)
+    grouped = tl.reshape(levels, (columns.shape[0], DEPTHS // GROUP, GROUP))
+    return tl.reshape(grouped.to(scale.dtype) * scale[:, :, None], levels.shape)
 
 
 @triton.jit
@@ -49,7 +32,7 @@ def _plus_bias(sums, bias, lora_delta, rows, columns, width):
 def linear(
     x,  # [num_rows, depth]
     weight,  # [width, depth]. If GATED, the gate's rows come before those
-    scales,  # of int8 weights: one for each GROUP of a row, which is padded to whole groups
+    scales,  # one for each GROUP of a row, which is padded to whole groups
     bias,
     lora_delta,  # [num_rows, the rows of `weight`]
     residual,
@@ -63,8 +46,6 @@ def linear(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTHS: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    PDL: tl.constexpr,
 ):
     """Computes `Linear` on a grid of [tiles of rows, tiles of columns].
 
@@ -76,11 +57,6 @@ def linear(
     wanted = (rows < num_rows)[None, :] & (columns < width)[:, None]
     is_real = rows < num_rows
     rows, columns = tl.minimum(rows, num_rows - 1), tl.minimum(columns, width - 1)
-    if PDL and PREFETCH:  # the weights do not depend on the kernel before
-        _prefetch(weight, columns, depth, PREFETCH)
-        if GATED:
-            _prefetch(weight, width + columns, depth, PREFETCH)
-    wait_for_inputs(PDL)
 
     sums, gated = tl.zeros((COLUMNS, ROWS), tl.float32), tl.zeros((COLUMNS, ROWS), tl.float32)
     for start in range(0, depth, DEPTHS):

@@ -7,14 +7,12 @@ from triton import next_power_of_2
 from rollserve.kernels.base import NormParams
 from rollserve.kernels.torch_ops import TorchOps
 from rollserve.kernels.triton import rowwise
-from rollserve.kernels.triton.card import Card
 
 
 class FusedNorm:
     def __init__(self, ops: TorchOps, spec: NormParams) -> None:
         self.affine = ops.place(spec.affine, torch.float32)
         self.eps, self.centre = spec.eps, spec.centre
-        self._card = Card.of(ops.device)
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None
@@ -24,6 +22,5 @@ class FusedNorm:
         rowwise.norm[(len(x),)](
             *(x, *self.affine, residual, out, width, x.stride(0), self.eps, self.centre, pad),
             num_warps=min(max(pad // 256, 1), 16),
-            **self._card.launch,
         )
         return out

@@ -85,7 +85,6 @@ class PagedAttention:
             DIM=spec.head_dim,
             PAD=self._pad,
             num_warps=1,
-            **self._card.launch,
         )
 
     def _arguments(self, queries: Tensor, batch: Batch, tile: AttentionTile) -> dict[str, Any]:
@@ -114,7 +113,6 @@ class PagedAttention:
             "KEYS": tile.keys,
             "num_warps": tile.warps,
             "num_stages": tile.stages,
-            **self._card.launch,
         }
 
     def _rotate_and_cache(self, qkv: Tensor, batch: Batch) -> Tensor:
@@ -151,6 +149,5 @@ class PagedAttention:
             CLIPS=bool(clip),
             CENTRE=bool(either and either.centre),
             TILE=_HEADS_AT_ONCE,
-            **self._card.launch,
         )
         return queries

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from rollserve.kernels.triton.common import activation, wait_for_inputs
+from rollserve.kernels.triton.common import activation
 
 
 @triton.jit
@@ -30,10 +30,8 @@ def norm(
     eps,
     CENTRE: tl.constexpr,
     PAD: tl.constexpr,
-    PDL: tl.constexpr,
 ):
     """Normalises rows, a program for each. Rows lie `stride` apart, and `out` may be `x`."""
-    wait_for_inputs(PDL)
     columns = tl.arange(0, PAD)
     inside, at = columns < width, tl.program_id(0).to(tl.int64) * stride + columns
     y = tl.load(x + at, inside, other=0).to(tl.float32)
@@ -44,11 +42,8 @@ def norm(
 
 
 @triton.jit
-def activate(
-    sums, out, width, KIND: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr
-):
+def activate(sums, out, width, KIND: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr):
     """Applies the activation to `sums`, [rows, width]. If gated, the gate's columns come first."""
-    wait_for_inputs(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside, at = columns < width, row * width * (2 if GATED else 1) + columns
     x = activation(tl.load(sums + at, inside).to(tl.float32), KIND)
@@ -130,10 +125,8 @@ def rotate_and_cache(
     CLIPS: tl.constexpr,
     CENTRE: tl.constexpr,
     TILE: tl.constexpr,
-    PDL: tl.constexpr,
 ):
     """Rotates and caches, on a grid of [tokens, tiles of the query heads and then of KV heads]."""
-    wait_for_inputs(PDL)
     token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PAD)[None, :]
     heads = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
     source, angles = qkv + token * (HEADS + 2 * KV_HEADS) * DIM, cos_sin
