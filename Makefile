@@ -229,10 +229,13 @@ format: $(INSTALLED) ## Format the Python and the C++
 bench-overhead: $(INSTALLED) .venv-released/installed ## Measure what a token costs outside the model, beside the first release
 	$(BIN)/python -m benchmarks.overhead --write .venv-released/bin/python
 
+RACE = $(BIN)/python -m benchmarks.speed --write --repeats 1 --short
 bench: bench-overhead ## Install the peers, measure everything, and update docs/performance.md
-	$(BIN)/python -m benchmarks.speed --write
-	$(BIN)/python -m benchmarks.speed --write --repeats 1 --short --at-once 3 \
-	  --only '^(?!.*(generate|scheduler))' HuggingFaceTB/SmolLM2-1.7B-Instruct
+	$(RACE) --only '^(?!.*(generate|scheduler))'
+	$(RACE) --only '^(?!.*(generate|scheduler))' --at-once 3 HuggingFaceTB/SmolLM2-1.7B-Instruct
+	$(RACE) --only '^(?!.*(generate|scheduler|int4|q4))' --at-once 3 --workload single \
+	  --workload crowd --workload prefill ibm-granite/granite-3.1-1b-a400m-instruct
+	$(BIN)/python -m benchmarks.hybrid --write
 	$(BIN)/python -m benchmarks.large --write
 	$(BIN)/python -m benchmarks.speculation --write
 	$(BIN)/python -m benchmarks.quality --write

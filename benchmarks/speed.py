@@ -97,6 +97,8 @@ def describe(model: Model, figures: Figures, workloads: list[Workload], machine:
         )
         rows.append([f"{ours} / the ceiling", *shares, ""])
     header = ["Tokens a second", *(w.name for w in workloads), "Longest pause in chat, s"]
+    if "chat" not in header:
+        header, rows = header[:-1], [row[:-1] for row in rows]
     return f"{_conditions(model, figures, machine)}\n\n{table(header, rows)}"
 
 
