@@ -84,6 +84,14 @@ def test_the_proof_needs_only_a_few_units_of_each_expert(family, tmp_path):
     assert sliced.num_parameters < whole.num_parameters / 5
 
 
+def test_reading_one_expert_of_a_slice_copies_no_stack(tmp_path, monkeypatch):
+    whole = Checkpoint(tiny.save("granitemoe", tmp_path))
+    stored = {name: whole.read(name) for name in whole.entries}
+    monkeypatch.setattr(whole, "read", stored.get)
+    sliced = SlicedCheckpoint(whole, spec_of(whole.config), whole.config, [0, 1])
+    assert all(sliced.read(name).data_ptr() == stored[name].data_ptr() for name in stored)
+
+
 def test_a_fault_in_the_routing_kernel_is_caught(tmp_path, monkeypatch):
     experts = CpuOps.experts
     monkeypatch.setattr(CpuOps, "experts", lambda *arguments: experts(*arguments[:3]))  # no bias

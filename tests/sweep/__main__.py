@@ -113,7 +113,11 @@ def outcome(model_type, folder):
     else:
         return NOT_RUN, failure
     try:
-        settings = Settings(max_rolling_batch_prefill_tokens=48, max_rolling_batch_size=2)
+        settings = Settings(
+            max_rolling_batch_prefill_tokens=48,
+            max_rolling_batch_size=2,
+            kv_cache_memory_bytes=2 << 30,  # well within this process's RLIMIT_DATA
+        )
         started = start_model(folder, settings)
     except StartupError as error:
         return "refused", str(error).splitlines()[-1].strip()

@@ -24,6 +24,8 @@ from rollserve.loading.hardware import TRITON, Hardware
 from rollserve.loading.sliced import SlicedCheckpoint
 from rollserve.weights.checkpoint import Checkpoint
 
+_SLICE_LENGTH = 256  # more than any probe has
+
 
 class _BaseRunnerConfig(Struct, tag=True, frozen=True):
     folder: str  # on rank 0's host
@@ -47,14 +49,17 @@ class RunnerConfig(_BaseRunnerConfig, frozen=True):
         # Another host's CPU may lack rank 0's instructions, and then takes its own best.
         can_run = self.kernels in ("torch", *instruction_sets())
         ops = hardware.ops(self.kernels if can_run else hardware.tuned or "torch")
+        length = self.max_model_len
         if self.slice:
             checkpoint = sliced = SlicedCheckpoint(checkpoint, spec, *self.slice)
             spec, dtype = sliced.spec, None
+            if not spec.long_rope_after(length):  # or its rotary table could take gigabytes
+                length = min(length, _SLICE_LENGTH)
         if self.in_fp32 and isinstance(ops, TorchOps):
             ops = replace(ops, dtype=torch.float32)
         weights = Weights(checkpoint, spec, dtype, self.bits, shard)
         kind = DeviceSamplingRunner if ops.name == TRITON else NativeRunner
-        return kind(Model(spec, weights, ops, self.max_model_len), self.graphed)
+        return kind(Model(spec, weights, ops, length), self.graphed)
 
 
 class AutoTpRunnerConfig(_BaseRunnerConfig, frozen=True):

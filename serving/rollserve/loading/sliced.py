@@ -75,7 +75,7 @@ class SlicedCheckpoint(Checkpoint):
 
     def read(self, name: str) -> Tensor:
         whole = self._whole.read(self._stored_names[name])
-        return whole[tuple(map(slice, self.entries[name].shape))].contiguous()
+        return whole[tuple(map(slice, self.entries[name].shape))]
 
 
 def _linear_shapes(spec: ModelSpec) -> Iterator[tuple[str, Shape]]:
@@ -96,10 +96,11 @@ def _kept_tensors(
     whole: Checkpoint, spec: ModelSpec, indices: Sequence[int]
 ) -> Iterator[tuple[str, str]]:
     """Yields each one's name in the slice, where blocks are numbered afresh, and in the whole."""
+    is_text_half = "text_config" in whole.config
     for stored_name in whole.entries:
         if spec.ignores(stored_name):
             continue
-        name = spec.layouts.unwrapped(stored_name)
+        name = spec.layouts.unwrapped(stored_name) if is_text_half else stored_name
         block = re.match(rf"{re.escape(spec.block_prefix)}\.(\d+)\.", spec.own_name(stored_name))
         if not block:
             yield name, stored_name

@@ -51,9 +51,9 @@ def fitted(adapter: AdapterWeights, spec: ModelSpec) -> AdapterWeights:
         )
     if strays:
         raise StartupError(
-            f"It changes {some(strays)}. LoRA is served on the embedding, the head and the layers' "
-            "matrices, but not on a router, a routed expert or kv_b_proj. Check its base model, or "
-            "merge it into that."
+            f"It changes {some(strays)}. LoRA is served on the token embedding, the head and the "
+            "matrices inside the layers, but for routers, routed experts and kv_b_proj. Check its "
+            "base model, or merge it into that."
         )
     for module, update in updates.items():
         _require_shape(module, (len(update.b), update.a.shape[1]), matrices[module])

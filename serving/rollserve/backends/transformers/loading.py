@@ -66,7 +66,9 @@ def load_library_class(
     # SDPA has no soft cap, and transformers then leaves it out.
     capped = getattr(text_config, "attn_logit_softcapping", None)
     in_memory = (
-        {name: checkpoint.read(name) for name in checkpoint.entries} if checkpoint.is_view else None
+        {name: checkpoint.read(name).contiguous() for name in checkpoint.entries}
+        if checkpoint.is_view
+        else None
     )
     transformers.utils.logging.disable_progress_bar()
     model, found = model_class.from_pretrained(

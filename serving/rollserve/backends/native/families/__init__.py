@@ -56,6 +56,7 @@ def spec_of(config: Mapping[str, Any]) -> ModelSpec:
         )
     format_of(config)  # raises if the weights' format is not supported
     try:
+        format_of(text_config_of(config))
         spec = family.describe(Config(config))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise UnsupportedModelError(

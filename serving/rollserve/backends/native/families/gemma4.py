@@ -123,6 +123,7 @@ def _block(config: Config, index: int) -> BlockSpec:
 
 def gemma4(config: Config) -> ModelSpec:
     config.require("use_bidirectional_attention", False, "vision")
+    config.require("rope_scaling")  # which would not say for which kind of layer
     activation = config.get("hidden_activation", default="gelu_pytorch_tanh")
     config = Config({**config.values, "hidden_act": activation}).with_defaults(
         head_dim=256,

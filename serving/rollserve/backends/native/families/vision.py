@@ -13,6 +13,7 @@ _TEXT_FAMILIES: dict[str, Family] = {
 }
 _WRAPPERS = (
     ("model.language_model.", "model."),
+    ("language_model.model.blocks.", "model.layers."),  # as transformers saves Kimi K2.5
     ("language_model.model.", "model."),
     ("language_model.", ""),
 )

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from rollserve.kernels.base import Rotary
 
+_POSITIONS_AT_ONCE = 2**16  # Llama 4 Scout has ten million
+
 
 class Scaling(Protocol):
     def frequencies(self, rope: "Rope", length: int) -> Tensor:
@@ -36,10 +38,12 @@ class Rope:
     def table(self, lengths: Sequence[int], device: torch.device) -> Rotary:
         """The cosines and sines for a context of each of these lengths, one after another."""
         scaling = self.scaling or LinearScaling(1)
-        angles = torch.cat(
-            [torch.outer(torch.arange(n).float(), scaling.frequencies(self, n)) for n in lengths]
-        )
-        cos_sin = torch.stack([angles.cos(), angles.sin()], dim=1) * self.amplitude
+        cos_sin = torch.empty(sum(lengths), 2, (self.dim + 1) // 2)
+        for length, table in zip(lengths, cos_sin.split(list(lengths)), strict=True):
+            frequencies = scaling.frequencies(self, length)
+            for positions in torch.arange(length).split(_POSITIONS_AT_ONCE):
+                angles = torch.outer(positions.float(), frequencies)
+                table[positions] = torch.stack([angles.cos(), angles.sin()], 1) * self.amplitude
         return Rotary(cos_sin.to(device), self.interleaved)
 
 
