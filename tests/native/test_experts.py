@@ -36,6 +36,7 @@ def edit_tensors(folder, change):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it cannot save that layout")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_layout_of_transformers_5_serves_as_the_published_one_does(family, tmp_path):
     published = tiny.save(family, tmp_path)

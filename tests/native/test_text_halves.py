@@ -43,6 +43,10 @@ CASES = [
     ("qwen3_5_moe", "qwen3_5_moe", QWEN_TOWER),
 ]
 
+pytestmark = pytest.mark.skipif(
+    transformers.__version__.startswith("4."), reason="most of these came with transformers 5"
+)
+
 
 class WholeOracle(tiny.Oracle):
     def __init__(self, model):

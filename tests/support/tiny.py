@@ -4,6 +4,7 @@ import json
 from copy import deepcopy
 from functools import cache
 
+import pytest
 import torch
 import transformers
 from tokenizers import (
@@ -103,6 +104,8 @@ def randomise(model, spread=0.2):
 def save(variant, folder, dtype=torch.float32, **overrides):
     """`variant` is the name of one, or a model type and its config."""
     model_type, values = VARIANTS[variant] if isinstance(variant, str) else variant
+    if model_type not in transformers.CONFIG_MAPPING and transformers.__version__.startswith("4."):
+        pytest.skip(f"{model_type} came with transformers 5")
     ids = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
     config = transformers.AutoConfig.for_model(model_type, **deepcopy(ids | values | overrides))
     auto = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
