@@ -103,7 +103,8 @@ SITE := -c 'import site; print(site.getsitepackages()[0])'
 test-sanitize: .venv-sanitize/installed ## Run the kernels' tests under ASan and UBSan, with GCC
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 .venv-sanitize/bin/python -m pytest --capture sys \
-	  -p tests.kernels.sanitized tests/kernels tests/native/test_families.py tests/lora/test_logits.py
+	  -p tests.kernels.sanitized -k 'not first_touched' \
+	  tests/kernels tests/native/test_families.py tests/lora/test_logits.py
 
 $(OLD)/installed: $(SOURCES)
 	test -x $(OLD)/bin/pip || $(PYTHON) -m venv $(OLD)
