@@ -15,8 +15,8 @@ from tests.support.server import wait_for
 from tests.support.stepping import greedy, make_ops, native_runner, random_prompts
 
 CPU = torch.device("cpu")
-# Llama 3.1 8B's outputs, but for the head's 128,256, of which a sixteenth is enough here.
-WIDTHS = {"qkv": 6144, "o and down": 4096, "gate and up": 2 * 14336, "head": 8016}
+# Llama 3.1 8B's outputs, but for the head's 128,256, of which an eighth is enough here.
+WIDTHS = {"qkv": 6144, "o and down": 4096, "gate and up": 2 * 14336, "head": 16_032}
 
 
 @pytest.fixture(autouse=True)
