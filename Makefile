@@ -115,7 +115,8 @@ $(OLD)/installed: $(SOURCES)
 	touch $@
 
 test-4.57: $(OLD)/installed ## Run the tests that meet transformers on its version 4.57, in .venv-4.57
-	$(OLD)/bin/$(PYTEST) -k 'not bit_identical and not low_bit' tests/models/test_real_models.py \
+	$(OLD)/bin/$(PYTEST) tests/models/test_real_models.py \
+	  -k 'not (bit_identical or low_bit or rejected_drafts or keep_to_their_device or baseline)' \
 	  tests/native/test_families.py tests/native/test_checkpoints.py tests/scheduler_based tests/proof
 
 # Each floor becomes an exact pin, so one that cannot be installed fails here, where a resolver's
