@@ -5,11 +5,12 @@ from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
 import psutil
+import pytest
 
 from benchmarks.limit_cases import LINES, Sent, completion, send, word
 from benchmarks.usage import Usage
 from tests.support import hostile
-from tests.support.server import wait_for
+from tests.support.server import Server, wait_for
 
 
 def trials(server):
@@ -72,7 +73,16 @@ def test_a_compiler_that_was_killed_is_replaced(server):
     assert_serves_a_schema(server, 20)
 
 
-def test_a_lexer_that_one_caller_wears_out_is_neither_shared_nor_kept(server):
+@pytest.fixture
+def fresh_server(model):
+    """One whose heap no earlier test has shaped."""
+    with Server(model) as server:
+        yield server
+
+
+def test_a_lexer_that_one_caller_wears_out_is_neither_shared_nor_kept(fresh_server):
+    server = fresh_server
+
     def sent(number, **fields):
         return completion(guided_regex=f".*a.{{{200 + number}}}b.{{200}}", **fields)
 
@@ -91,6 +101,7 @@ def test_a_wide_request_with_a_large_grammar_fills_the_batch_and_lets_another_in
         schema = {"type": "array", "items": {"enum": values}, "minItems": 500}
         return completion(guided_json=schema, temperature=1, **fields)
 
+    wait_for(lambda: server.metric("batch_size") == 0)  # the gauge may still show an earlier batch
     with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
         connection.request("POST", *large(0, n=32, max_tokens=7000))
         wait_for(lambda: server.metric("batch_size") == 32)
