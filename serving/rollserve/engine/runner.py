@@ -35,15 +35,15 @@ class CacheGroup(NamedTuple):
     kind: PagedCache = PagedCache()
 
 
-class StateUse(Struct, frozen=True, array_like=True, gc=False):
-    """Where a chunk's recurrent state is."""
+class StateSlots(Struct, frozen=True, array_like=True, gc=False):
+    """The slots from which a chunk reads its recurrent state, and to which it writes it."""
 
     slot: int = 0  # the sequence's own
     restore_from: int | None = None  # after a prefix hit: the snapshot at the chunk's start
     snapshots: tuple[tuple[int, int], ...] = ()  # two at most, to take: a position and a slot
 
 
-NO_STATE = StateUse()
+NO_STATE = StateSlots()
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
@@ -61,7 +61,7 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
     num_scored: int = 0  # prompt tokens before it, whose logits are wanted too
     adapter: bytes = b""  # the digest of its LoRA weights, if it has any
     long_rope: bool = False  # its sequence is longer than the runner's `long_rope_after`
-    state: StateUse = NO_STATE
+    state: StateSlots = NO_STATE
 
     @property
     def end(self) -> int:

@@ -404,7 +404,7 @@ class Scheduler:
             samples=True,
             adapter=sequence.adapter,
             long_rope=sequence.long_rope,
-            state=self.cache.state_use(sequence),
+            state=self.cache.state_slots(sequence),
         )
 
     def _prefill_chunk(self, sequence: SequenceState) -> Chunk:
@@ -424,7 +424,7 @@ class Scheduler:
             num_scored=end - start - samples if sequence.scoring else 0,
             adapter=sequence.adapter,
             long_rope=sequence.long_rope,
-            state=self.cache.state_use(sequence),
+            state=self.cache.state_slots(sequence),
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rollserve.engine.cache.block_pool import CacheSalt, block_hash
-from rollserve.engine.runner import NO_STATE, PENDING, StateUse
+from rollserve.engine.runner import NO_STATE, PENDING, StateSlots
 
 
 @dataclass(eq=False, slots=True)
@@ -31,7 +31,7 @@ class SequenceState:
     num_published: int = 0  # leading blocks that have been offered to the prefix cache
     branches_at: int = 0  # where its prompt left the longest prefix that any group had cached
     block_hashes: list[bytes] = field(default_factory=list)
-    state: StateUse = NO_STATE  # for its next chunk
+    state: StateSlots = NO_STATE  # for its next chunk
 
     @property
     def num_uncomputed(self) -> int:

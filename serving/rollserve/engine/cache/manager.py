@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 
 from rollserve.engine.cache.block_pool import BlockPool
 from rollserve.engine.cache.states import StateCache
-from rollserve.engine.runner import NO_STATE, CacheGroup, PagedCache, StateUse
+from rollserve.engine.runner import NO_STATE, CacheGroup, PagedCache, StateSlots
 from rollserve.engine.sequence import SequenceState
 
 
@@ -125,7 +125,7 @@ class CacheManager:
         if self.states:
             self.states.begin_step()
 
-    def state_use(self, sequence: SequenceState) -> StateUse:
+    def state_slots(self, sequence: SequenceState) -> StateSlots:
         """Returns the `state` of a sequence's next chunk. Call it once, after `publish`."""
         return self.states.use(sequence) if self.states else NO_STATE
 

@@ -7,7 +7,7 @@ earlier one left a snapshot, which is a copy of its state in a slot of the same 
 from msgspec import structs
 
 from rollserve.engine.cache.block_pool import BlockPool
-from rollserve.engine.runner import NO_STATE, StateUse
+from rollserve.engine.runner import NO_STATE, StateSlots
 from rollserve.engine.sequence import SequenceState
 
 # A chat's next turn may differ in the last few tokens, which prompted this reply.
@@ -46,7 +46,7 @@ class StateCache:
         assert slot is not None
         self.pool.take(0, [slot])
         self.pool.release(_snapshots(sequence.state))
-        sequence.state = StateUse(sequence.state.slot, restore_from=slot)
+        sequence.state = StateSlots(sequence.state.slot, restore_from=slot)
 
     def publish(self, sequence: SequenceState, indices: range) -> None:
         """Has its next chunk take snapshots, after any of these blocks that is worth one.
@@ -64,12 +64,12 @@ class StateCache:
                 state = structs.replace(state, snapshots=(*state.snapshots, (count * size, slot)))
         sequence.state = state
 
-    def use(self, sequence: SequenceState) -> StateUse:
+    def use(self, sequence: SequenceState) -> StateSlots:
         """Returns the `state` of its next chunk."""
         state = sequence.state
         if snapshots := _snapshots(state):
             self._in_step += snapshots
-            sequence.state = StateUse(state.slot)
+            sequence.state = StateSlots(state.slot)
         return state
 
     def free(self, sequence: SequenceState) -> None:
@@ -77,6 +77,6 @@ class StateCache:
         sequence.state = NO_STATE
 
 
-def _snapshots(state: StateUse) -> list[int]:
+def _snapshots(state: StateSlots) -> list[int]:
     read = [] if state.restore_from is None else [state.restore_from]
     return read + [slot for _, slot in state.snapshots]

@@ -129,5 +129,5 @@ class DraftModel:
             sequence.block_tables,
             samples,
             num_drafted,
-            state=self._cache.state_use(sequence),
+            state=self._cache.state_slots(sequence),
         )
