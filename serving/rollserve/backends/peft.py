@@ -1,7 +1,8 @@
 """Reads a LoRA adapter as PEFT saves it, with any whole modules. It refuses LoRA's variants."""
 
+import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,6 +51,29 @@ class AdapterWeights(NamedTuple):
 
     updates: dict[str, Update]
     saved: dict[str, SavedModule]
+
+    def digest(self) -> bytes:
+        """Returns a hash of all of it, by which steps and the prefix cache name it."""
+        digest = hashlib.sha256()
+        updates = [(name, scale, (a, b)) for name, (a, b, scale) in sorted(self.updates.items())]
+        saved = [
+            (name, is_separate, [tensors[key] for key in sorted(tensors)])
+            for name, (tensors, is_separate) in sorted(self.saved.items())
+        ]
+        for name, option, parts in [*updates, *saved]:
+            for tensor in parts:
+                digest.update(repr((name, option, tensor.shape, tensor.dtype)).encode())
+                digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
+        return digest.digest()
+
+
+def require_shape(name: str, given: Sequence[int], expected: Sequence[int]) -> None:
+    """Raises StartupError unless an adapter's tensor has the shape of the model's."""
+    if list(given) != list(expected):
+        raise StartupError(
+            f"Its {name} is {list(given)}, and the model's {list(expected)}. Check its base model. "
+            "If it adds tokens, merge it into that."
+        )
 
 
 def read_adapter(folder: Path) -> AdapterWeights:

@@ -12,7 +12,7 @@ from rollserve.artifacts.fetch import Sources
 from rollserve.artifacts.scratch import Scratch
 from rollserve.backends.damage import refuse_zero_tail
 from rollserve.backends.native.families import spec_of
-from rollserve.backends.native.lora_check import fitted
+from rollserve.backends.native.lora_check import for_model
 from rollserve.backends.peft import read_adapter
 from rollserve.backends.standard_folder import (
     files_in,
@@ -102,7 +102,7 @@ class Deployed:
         base = self.base
         try:
             spec = spec_of(base.config)
-            updates, saved = fitted(read_adapter(adapter), spec)
+            updates, saved = for_model(read_adapter(adapter), spec)
         except StartupError:  # then peft merges it, or says why it cannot
             return None
         # An adapter that skips layers may be for a smaller model. peft can tell from its config.

@@ -48,7 +48,7 @@ class SlicedCheckpoint(Checkpoint):
     ) -> None:
         """`config` is the text model's, for all its blocks."""
         self.folder = whole.folder
-        self.recipe = dict(config), list(indices)  # from which another rank makes the same slice
+        self.arguments = dict(config), list(indices)  # with which another rank makes the same slice
         self.config = with_blocks(config, indices)
         self.config |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
         self.config["vocab_size"] = min(spec.vocab_size, VOCAB_SIZE)
@@ -83,13 +83,10 @@ def _linear_shapes(spec: ModelSpec) -> Iterator[tuple[str, Shape]]:
     in_blocks = ((spec.block_name(index), weight) for index, weight in spec.block_weights(WHOLE))
     for prefix, linear in [*(("", weight) for weight in spec.outer_weights()), *in_blocks]:
         if isinstance(linear, LinearSpec):
-            for module, height, _ in linear.all_parts:
-                shape = height, linear.num_inputs
-                yield (
-                    f"{prefix}{module}.weight",
-                    shape[::-1] if prefix and spec.transposed else shape,
-                )
-                yield f"{prefix}{module}.bias", (height,)
+            for module, shape in linear.shapes.items():
+                is_transposed = prefix and spec.transposed
+                yield f"{prefix}{module}.weight", shape[::-1] if is_transposed else shape
+                yield f"{prefix}{module}.bias", shape[:1]
 
 
 def _kept_tensors(

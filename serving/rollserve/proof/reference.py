@@ -60,7 +60,7 @@ def _with_every_expert(
     whole: Checkpoint, spec: ModelSpec, sliced: SlicedCheckpoint
 ) -> SlicedCheckpoint:
     """Returns the slice with routers that choose every expert, as a probe leaves many unchosen."""
-    config, indices = sliced.recipe
+    config, indices = sliced.arguments
     count = Config(config).get("n_routed_experts", "num_local_experts", "num_experts")
     every = {
         "num_experts_per_tok": count,
@@ -103,13 +103,14 @@ def compute_references(
     notes: list[Note] = []
 
     def references(
-        sliced: SlicedCheckpoint, compute: Callable[[SlicedCheckpoint], Reference]
+        sliced: SlicedCheckpoint, compute: Callable[[SlicedCheckpoint, Probe], Reference]
     ) -> list[Reference]:
-        found = [compute(sliced)]
-        if spec.has_experts:
-            dense = compute(_with_every_expert(whole, spec, sliced))
-            found.append(replace(dense, remark=", with every expert chosen,"))
-        return found
+        if not spec.has_experts:
+            return [compute(sliced, probe)]
+        untied = adapted_to_experts(probe, sliced)
+        routed = compute(sliced, untied)
+        dense = compute(_with_every_expert(whole, spec, sliced), untied)
+        return [routed, replace(dense, remark=", with every expert chosen,")]
 
     if name := own_class_name(context.checkpoint.config):
         author = f"the checkpoint's own {name}"
@@ -117,19 +118,21 @@ def compute_references(
             notes.append(("not run", f"{author} {why_not}"))
         else:
             with (
+                compat.silenced(),
                 _noting_failure(notes, "not run", f"{author} fails here"),
                 proof.running_own_code(),
             ):
-                from_own_code = partial(_from_own_code, probe=probe, author=author)
+                from_own_code = partial(_from_own_code, author=author)
                 return references(_deep_slice(whole, spec), from_own_code), notes
-    with _noting_failure(notes, "not compared", f"transformers {compat.VERSION} is no reference"):
-        from_library = partial(_from_library, probe=probe, max_model_len=max_model_len)
+    subject = f"transformers {compat.VERSION} is no reference"
+    # Its warnings, as of kernels that it lacks, would be taken to be about what serves.
+    with compat.silenced(), _noting_failure(notes, "not compared", subject):
+        from_library = partial(_from_library, max_model_len=max_model_len)
         return references(_shallow_slice(whole, spec), from_library), notes
     return [], notes
 
 
 def _from_own_code(checkpoint: SlicedCheckpoint, probe: Probe, author: str) -> Reference:
-    probe = adapted_to_experts(probe, checkpoint)
     tokens = probe.prompt + probe.reply
     forward = Forward(load_own_class(checkpoint, checkpoint.config, torch.float32, _CPU).model)
     logits = forward.uncached([], tokens, probe.num_rows).numpy()
@@ -137,7 +140,6 @@ def _from_own_code(checkpoint: SlicedCheckpoint, probe: Probe, author: str) -> R
 
 
 def _from_library(checkpoint: SlicedCheckpoint, probe: Probe, max_model_len: int) -> Reference:
-    probe = adapted_to_experts(probe, checkpoint)
     model = load_library_class(
         checkpoint, reference_config_of(checkpoint.config), torch.float32, _CPU
     ).model

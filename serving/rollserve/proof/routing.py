@@ -61,12 +61,10 @@ class _MarginOps(TorchOps):
 
 
 def adapted_to_experts(probe: Probe, checkpoint: SlicedCheckpoint) -> Probe:
-    """Returns the probe without near-ties, and with a longer reply, if the model has experts.
+    """Returns the probe without near-ties, and with a longer reply.
 
     Only a reply's logits are compared, and each token shows a few of the last layer's experts.
     """
-    if not checkpoint.spec.has_experts:
-        return probe
     tokens = _without_near_ties(probe.prompt + probe.reply, checkpoint)
     return replace(probe, prompt=tokens[:_PROMPT_LENGTH], reply=tokens[_PROMPT_LENGTH:])
 

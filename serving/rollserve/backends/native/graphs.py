@@ -16,7 +16,7 @@ from torch import Tensor
 from rollserve.backends.native.layers.base import ForwardContext
 from rollserve.backends.native.lora import LoraBatch
 from rollserve.backends.native.model import Model
-from rollserve.backends.native.step_inputs import StepInputs
+from rollserve.backends.step_inputs import StepInputs
 from rollserve.kernels.base import BLOCK_SIZE, Batch
 from rollserve.kernels.stream import Stream
 

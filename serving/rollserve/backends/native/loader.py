@@ -84,10 +84,8 @@ class NormLayer:
         self._op, self._name = loader.norm(spec), loader.prefix + spec.module
 
     def __call__(self, x: Rows, context: ForwardContext, residual: Rows | None = None) -> Rows:
-        ops = context.ops
-        if context.output_rows is not None:
-            x, context = context.select(x), context.selected
-        y = self._op(x, residual)
+        """Normalises every row of `x`, which must be the rows of `context`."""
+        ops, y = context.ops, self._op(x, residual)
         for own, rows in context.lora.replacements(self._name):
             its_residual = None if residual is None else ops.select(residual, rows)
             ops.scatter(own(ops.select(x, rows), its_residual), rows, y)

@@ -3,7 +3,6 @@
 The other rows get a delta of zero, so a reply does not depend on which adapters share its batch.
 """
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from rollserve.backends.native.layers.base import EMBEDDING, HEAD, LowRank, lora_key
 from rollserve.backends.native.layers.weight_specs import LinearSpec
-from rollserve.backends.native.lora_check import adaptable_linears, fitted, replaceable_norms
+from rollserve.backends.native.lora_check import adaptable_linears, for_model, replaceable_norms
 from rollserve.backends.native.model import Model
 from rollserve.backends.peft import AdapterWeights, SavedModule, Update
 from rollserve.kernels.base import Affine, Linear, Ops, Rows
@@ -26,8 +25,8 @@ class Lora:
 
     def __init__(self, adapter: AdapterWeights, model: Model) -> None:
         spec, ops = model.spec, model.ops
-        adapter = fitted(adapter, spec)
-        self.digest = _digest(adapter)
+        adapter = for_model(adapter, spec)
+        self.digest = adapter.digest()
         self.pairs: dict[Hashable, LowRank] = {}
         for prefix, linear in adaptable_linears(spec, model.shard):
             if pair := _fused(linear, prefix, adapter.updates):
@@ -41,30 +40,26 @@ class Lora:
         self._adapt_vocabulary(adapter, model)
 
     def _adapt_vocabulary(self, adapter: AdapterWeights, model: Model) -> None:
+        """Makes this adapter's own embedding and head, where it changes them in any way."""
         if not (model.embedding and model.head):  # which only the first rank has
             return
         spec, ops = model.spec, model.ops
-        names = [op.parts[0].module for op in (spec.embedding.tokens, spec.head.linear)]
-        copies: dict[str, Linear] = {}
-        for name, other in (names, names[::-1]):
-            if (saved := adapter.saved.get(name)) and (saved.is_separate or name not in copies):
-                copies[name] = ops.linear(_affine(saved), bits=model.vocabulary_bits)
-                if model.head.linear is model.embedding.tokens and not saved.is_separate:
-                    copies.setdefault(other, copies[name])
+        embedding_name = spec.embedding.tokens.parts[0].module
+        head_name = spec.head.linear.parts[0].module
+        is_tied = model.head.linear is model.embedding.tokens
+        matrices = _saved_matrices(adapter, (embedding_name, head_name), is_tied, model)
 
-        embedding, head = (adapter.updates.get(name) for name in names)
-        if embedding or names[0] in copies:
+        matrix, update = matrices.get(embedding_name), adapter.updates.get(embedding_name)
+        if matrix or update:
             # A token looks its row up in the first of the pair, and the second widens that.
-            pair = (
-                _low_rank(ops, embedding.b, embedding.a.t().float() * embedding.scale)
-                if embedding
-                else None
-            )
-            self.modules[EMBEDDING] = model.embedding.adapted(copies.get(names[0]), pair)
+            pair = _low_rank(ops, update.b, update.a.t().float() * update.scale) if update else None
+            self.modules[EMBEDDING] = model.embedding.adapted(matrix, pair)
+
+        matrix, update = matrices.get(head_name), adapter.updates.get(head_name)
         norm = self.modules.pop(spec.head.norm.module, None) if spec.head.norm else None
-        if head or norm or names[1] in copies:
-            pair = _low_rank(ops, head.a, head.b.float() * head.scale) if head else None
-            self.modules[HEAD] = model.head.adapted(norm, copies.get(names[1]), pair)
+        if matrix or update or norm:
+            pair = _low_rank(ops, update.a, update.b.float() * update.scale) if update else None
+            self.modules[HEAD] = model.head.adapted(norm, matrix, pair)
 
 
 class LoraBatch:
@@ -108,19 +103,19 @@ class LoraBatch:
                 yield lora.modules[name], rows
 
 
-def _digest(adapter: AdapterWeights) -> bytes:
-    """Returns a digest of the unsharded tensors, so that all ranks agree on it."""
-    digest = hashlib.sha256()
-    updates = [(name, scale, (a, b)) for name, (a, b, scale) in sorted(adapter.updates.items())]
-    saved = [
-        (name, is_separate, [tensors[key] for key in sorted(tensors)])
-        for name, (tensors, is_separate) in sorted(adapter.saved.items())
-    ]
-    for name, option, parts in [*updates, *saved]:
-        for tensor in parts:
-            digest.update(repr((name, option, tensor.shape, tensor.dtype)).encode())
-            digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
-    return digest.digest()
+def _saved_matrices(
+    adapter: AdapterWeights, names: Sequence[str], is_tied: bool, model: Model
+) -> dict[str, Linear]:
+    """Returns an op for each of the embedding and the head that the adapter replaces whole."""
+    ops: dict[str, Linear] = {}
+    for name in filter(adapter.saved.__contains__, names):
+        saved = adapter.saved[name]
+        if name in ops and not saved.is_separate:
+            continue  # the tied matrix, saved twice
+        ops[name] = model.ops.linear(_affine(saved), bits=model.vocabulary_bits)
+        if is_tied and not saved.is_separate:
+            ops = dict.fromkeys(names, ops[name]) | ops
+    return ops
 
 
 def _affine(saved: SavedModule) -> Affine:

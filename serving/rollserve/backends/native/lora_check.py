@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec
 from rollserve.backends.native.shard import WHOLE, Shard
 from rollserve.backends.native.spec import ModelSpec
-from rollserve.backends.peft import AdapterWeights
+from rollserve.backends.peft import AdapterWeights, require_shape
 from rollserve.errors import StartupError, some
-from rollserve.weights.matrix import Shape
 
 
 def adaptable_linears(spec: ModelSpec, shard: Shard) -> Iterator[tuple[str, LinearSpec]]:
@@ -26,7 +25,7 @@ def replaceable_norms(spec: ModelSpec) -> dict[str, NormSpec]:
     return norms
 
 
-def fitted(adapter: AdapterWeights, spec: ModelSpec) -> AdapterWeights:
+def for_model(adapter: AdapterWeights, spec: ModelSpec) -> AdapterWeights:
     """Returns the adapter under the spec's names, without what it has for a vision tower.
 
     Raises StartupError if any other part of it does not fit a module that can be adapted.
@@ -39,9 +38,9 @@ def fitted(adapter: AdapterWeights, spec: ModelSpec) -> AdapterWeights:
     }
     vocabulary = spec.embedding.tokens, spec.head.linear
     matrices = {
-        prefix + part.module: (part.height, linear.num_inputs)
+        prefix + module: shape
         for prefix, linear in [*adaptable_linears(spec, WHOLE), *(("", op) for op in vocabulary)]
-        for part in linear.all_parts
+        for module, shape in linear.shapes.items()
     }
     strays = [module for module in updates if module not in matrices]
     if len(strays) == len(updates):
@@ -56,7 +55,7 @@ def fitted(adapter: AdapterWeights, spec: ModelSpec) -> AdapterWeights:
             "base model, or merge it into that."
         )
     for module, update in updates.items():
-        _require_shape(module, (len(update.b), update.a.shape[1]), matrices[module])
+        require_shape(module, (len(update.b), update.a.shape[1]), matrices[module])
 
     wholes = {op.parts[0].module: (matrices[op.parts[0].module], op.bias) for op in vocabulary}
     norms = {name: ((norm.width,), norm.bias) for name, norm in replaceable_norms(spec).items()}
@@ -70,13 +69,5 @@ def fitted(adapter: AdapterWeights, spec: ModelSpec) -> AdapterWeights:
                 "model, and serve that."
             )
         for key, tensor in tensors.items():
-            _require_shape(f"{module}.{key}", tuple(tensor.shape), shapes[key])
+            require_shape(f"{module}.{key}", tuple(tensor.shape), shapes[key])
     return AdapterWeights(updates, saved)
-
-
-def _require_shape(name: str, given: Shape, expected: Shape) -> None:
-    if given != expected:
-        raise StartupError(
-            f"Its {name} is {list(given)}, and the model's {list(expected)}. Check its base model. "
-            "If it adds tokens, merge it into that."
-        )

@@ -123,10 +123,6 @@ class Model:
         # The ops that have a cache, by its kind, in the order of the cache groups.
         self.caches = dict(sorted(loader.caches.items(), key=lambda pair: pair[0].is_recurrent))
 
-    def rope_offset(self, long_rope: bool) -> int:
-        """Returns the row at which a sequence's rotary table begins. The long follows the short."""
-        return (self.long_rope_after or 0) if long_rope else 0
-
     def __call__(
         self,
         token_ids: Tensor,

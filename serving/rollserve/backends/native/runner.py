@@ -15,8 +15,8 @@ from rollserve.backends.native.lora import Lora, LoraBatch
 from rollserve.backends.native.model import Model
 from rollserve.backends.native.replay import RecordedSteps
 from rollserve.backends.native.state_spans import StateTracker
-from rollserve.backends.native.step_inputs import StepInputs
 from rollserve.backends.peft import read_adapter
+from rollserve.backends.step_inputs import StepInputs
 from rollserve.engine.runner import RECURRENT, CacheGroup, Logits, PagedCache, StepPlan
 from rollserve.kernels.base import BLOCK_SIZE
 from rollserve.kernels.cpu.ops import CpuOps
@@ -87,7 +87,8 @@ class NativeRunner:
     def launch(self, plan: StepPlan, fill_pending: FillPending | None = None) -> Tensor:
         """Starts a step, and returns its logits on their device, which may still be computing."""
         model, upload = self._model, self._stream.upload
-        inputs, adapters = StepInputs.of(plan, model), self._adapter_of_each_token(plan)
+        inputs = StepInputs.of(plan, model.caches, model.long_rope_after)
+        adapters = self._adapter_of_each_token(plan)
         if self.graphs and not adapters and (shape := self.graphs.shape_for(inputs)):
             hidden = self.graphs.run(shape, inputs, fill_pending)
             if len(inputs.output_rows) < len(hidden):

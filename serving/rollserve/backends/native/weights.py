@@ -161,7 +161,7 @@ class Weights:
         if isinstance(weight, NormSpec):
             shapes = {weight.module: (weight.width,)} if weight.module else {}
         else:
-            shapes = {part.module: (part.height, weight.num_inputs) for part in weight.all_parts}
+            shapes = dict(weight.shapes)
         for module, shape in shapes.items():
             self._modules[prefix + module] = _Module(shape, weight.bias, bool(prefix), role)
 

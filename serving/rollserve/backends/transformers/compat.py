@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -41,6 +42,18 @@ def forbid_hub_kernels() -> None:
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     import_utils = transformers.utils.import_utils
     import_utils.is_flash_attn_kernel_fallback_available = lambda fa_version: False
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Within the block, transformers logs only errors."""
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def for_this_version(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -72,7 +72,11 @@ class NativeBackend:
             ops = self._hardware.ops(proof.attempt.kernels)
             # The ranks on a host share its memory, whereas each GPU has its own.
             num_sharing = num_local if ops.device.type == "cpu" else 1
-            context.reserve(weights.num_bytes(ops, num_sharing / tp_size))
+            size = weights.num_bytes(ops, num_sharing / tp_size)
+            is_widened = ops.weight_bytes(weights.dtype) > weights.dtype.itemsize
+            if is_widened and size > memory.free_memory(ops.device):
+                raise UnsupportedModelError("plain torch ops need it in fp32, which does not fit")
+            context.reserve(size)
             self._prove_kernels(proof, ops, weights)
         if mixed_kernels := self._choose_mixed_kernels(proof, ops, weights):
             ops = self._hardware.ops(mixed_kernels)
@@ -235,13 +239,13 @@ class NativeBackend:
 
     def _compare_with(self, reference: Reference, proof: Proof, ops: Ops) -> None:
         probe = reference.probe
-        recipe, count = reference.checkpoint.recipe, len(reference.checkpoint.spec.blocks)
+        count = len(reference.checkpoint.spec.blocks)
         on_ranks = f" on {self._tp_size} ranks" if self._group else ""
         detail = f"{count} layers{on_ranks}{reference.remark} against {reference.author}"
         require = partial(proof.require, own_code=reference.is_own_code)
 
         def build(in_fp32: bool) -> NativeRunner | LeaderRunner:
-            runner = self._build(ops, slice=recipe, in_fp32=in_fp32)
+            runner = self._build(ops, slice=reference.checkpoint.arguments, in_fp32=in_fp32)
             runner.allocate([CacheGroup(4, kind) for kind in runner.bytes_per_block])
             return runner
 

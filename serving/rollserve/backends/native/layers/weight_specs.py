@@ -37,6 +37,11 @@ class LinearSpec:
     role: Literal["dense", "expert", "router", "folded"] = "dense"
 
     @property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """Each module's whole matrix, as [out, in]."""
+        return {part.module: (part.height, self.num_inputs) for part in self.all_parts}
+
+    @property
     def all_parts(self) -> tuple[Part, ...]:
         return (self.gate, *self.parts) if self.gate else self.parts
 

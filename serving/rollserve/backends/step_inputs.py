@@ -1,12 +1,12 @@
 """Packs a step's plan into the arrays that the model reads, on the host."""
 
+from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollserve.backends.native.model import Model
 from rollserve.engine.runner import PagedCache, StepPlan
 from rollserve.kernels.base import Batch
 
@@ -17,16 +17,18 @@ class StepInputs(NamedTuple):
     output_rows: NDArray[np.int32]  # the tokens whose logits are wanted
 
     @classmethod
-    def of(cls, plan: StepPlan, model: Model) -> "StepInputs":
+    def of(
+        cls, plan: StepPlan, kinds: Iterable[PagedCache], long_rope_after: int | None = None
+    ) -> "StepInputs":
         """Works a field at a time, which for hundreds of chunks is far quicker than by chunk."""
         token_ids = [chunk.token_ids for chunk in plan]
         starts = [chunk.start for chunk in plan]
         lengths = list(map(len, token_ids))
         rope_offsets = []
-        if model.long_rope_after:
-            rope_offsets = [model.rope_offset(chunk.long_rope) for chunk in plan]
+        if long_rope_after:  # the rotary table for long sequences follows that for short ones
+            rope_offsets = [long_rope_after * chunk.long_rope for chunk in plan]
         batches = {}
-        for group, kind in enumerate(kind for kind in model.caches if not kind.is_recurrent):
+        for group, kind in enumerate(kind for kind in kinds if not kind.is_recurrent):
             tables = [chunk.block_tables[group] for chunk in plan]
             batches[kind] = Batch.from_columns(starts, lengths, tables, rope_offsets)
 
