@@ -19,6 +19,7 @@ import pytest
 import transformers.dynamic_module_utils
 from hypothesis import HealthCheck, settings
 
+from rollserve.errors import UnsupportedModelError
 from tests.support import tiny
 
 settings.register_profile(
@@ -51,3 +52,14 @@ def aws(tmp_path_factory):
 
     with fresh_aws(tmp_path_factory.mktemp("downloads")) as aws:
         yield aws
+
+
+@pytest.fixture
+def without_paged(monkeypatch):
+    """Has the paged transformers candidate decline every model, so that a later one serves."""
+
+    def decline(proof, *_):
+        with proof.step("reference"):
+            raise UnsupportedModelError("the test is of another candidate")
+
+    monkeypatch.setattr("rollserve.proof.backends.transformers.prove_paged", decline)

@@ -149,7 +149,7 @@ class DynamicBatch:
         return _as_one(self._responder(inputs.get_batches()))
 
     def add_adapter(self, name: str, source: str) -> None:
-        raise StartupError(start.ADAPTERS_NEED_NATIVE)
+        raise StartupError(start.NO_ADAPTERS)
 
     def remove_adapter(self, name: str) -> None:
         pass

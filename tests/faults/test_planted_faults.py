@@ -38,6 +38,9 @@ MIXED_ROWS = """
     from rollserve.backends.transformers.layout import Layout
     merge = Layout.merge
     Layout.merge = lambda self, parts, sizes: merge(self, parts[::-1], sizes)
+    from rollserve.backends.transformers.paged_runner import PagedRunner
+    run = PagedRunner.run
+    PagedRunner.run = lambda self, plan: run(self, plan)[::-1]
 """
 IN_A_KERNEL = """
     import os, signal
@@ -49,7 +52,7 @@ KILLS = IN_A_KERNEL.format("os.kill(os.getpid(), signal.SIGILL)")
 
 
 def both_native_candidates_fail(step):
-    return [f"native tuned failed {step}", f"native torch failed {step}", "merged tuned passed"]
+    return [f"native tuned failed {step}", f"native torch failed {step}", "paged tuned passed"]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +66,11 @@ def both_native_candidates_fail(step):
         pytest.param(
             MIXED_ROWS,
             "option.rolling_batch=scheduler",
-            ["merged tuned failed batching", "one by one tuned passed"],
+            [
+                "paged tuned failed batching",
+                "merged tuned failed batching",
+                "one by one tuned passed",
+            ],
             id="mixed rows",
         ),
         pytest.param(

@@ -6,12 +6,9 @@ import signal
 import openai
 import pytest
 
-from rollserve.dispatch.start import load_adapter
-from rollserve.errors import StartupError
 from tests.support import tiny
 from tests.support.adapters import save_adapter
 from tests.support.crowd import watched_folder
-from tests.support.proving import engine_for
 from tests.support.server import Server, at_once
 
 PROMPT = tiny.TEXT[:90]  # longer than a block, so that the prefix cache has its say
@@ -114,11 +111,3 @@ def test_a_new_worker_gets_the_adapters_whose_files_are_still_there(server, fold
     assert [text(server, name) for name in ("red", "spare")] == [expected["red"], expected["spare"]]
     assert [a["name"] for a in server.http.get("/adapters").json()["adapters"]] == ["red", "spare"]
     assert "There is no adapter" in text(server, "fleeting")
-
-
-def test_the_transformers_backend_refuses_adapters(tiny_llama, folder, expected):
-    with (
-        engine_for(tiny_llama, rolling_batch="scheduler") as (started, _),
-        pytest.raises(StartupError, match="need the native backend"),
-    ):
-        load_adapter(started, str(folder / "spare"))

@@ -10,9 +10,10 @@ SCHEDULER = "option.rolling_batch=scheduler\n"
 TRUSTED = SCHEDULER + "option.trust_remote_code=true"
 both_backends = pytest.mark.parametrize(
     ("properties", "candidate"),
-    [("", "native"), (SCHEDULER, "merged")],
+    [("", "native"), (SCHEDULER, "paged")],
     ids=["native", "transformers"],
 )
+NOT_PAGED = "paged tuned declined reference"
 
 
 def serve_a_crowd(folder, properties, oracle, env=None):
@@ -32,13 +33,13 @@ def test_f1_remote_code_whose_forward_takes_no_position_ids(tmp_path, backend):
         ]
         assert results == ["not run", "passed"]  # its own code, then transformers' Falcon
     else:  # it takes positions from the cache's length, which padding falsifies
-        assert rungs(info) == ["merged tuned failed batching", "one by one tuned passed"]
+        assert rungs(info) == [NOT_PAGED, "merged tuned failed batching", "one by one tuned passed"]
 
 
 def test_f2_a_fused_multi_query_cache(tmp_path):
     folder = remote.save("fused", tmp_path)
     info = serve_a_crowd(folder, "option.trust_remote_code=true", remote.Oracle(folder))
-    assert rungs(info) == ["native tuned declined load", "merged tuned passed"]
+    assert rungs(info) == ["native tuned declined load", NOT_PAGED, "merged tuned passed"]
 
 
 @both_backends
@@ -67,7 +68,10 @@ def test_f2_gpt_bigcode_with_the_parameters_of_the_report(tmp_path, properties, 
 def test_f3_bloom_and_neox_need_no_flag_without_a_gpu(tmp_path, variant, properties, candidate):
     folder = tiny.save(variant, tmp_path)
     info = serve_a_crowd(folder, properties, tiny.Oracle(folder), {"CUDA_VISIBLE_DEVICES": ""})
-    assert (info["device"], rungs(info)) == ("cpu", [f"{candidate} tuned passed"])
+    expected = [f"{candidate} tuned passed"]
+    if (variant, candidate) == ("bloom", "paged"):  # which does not use the attention registry
+        expected = [NOT_PAGED, "merged tuned passed"]
+    assert (info["device"], rungs(info)) == ("cpu", expected)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +82,7 @@ def test_f3_bloom_and_neox_need_no_flag_without_a_gpu(tmp_path, variant, propert
 def test_f4_mpt_with_rotary_embeddings(tmp_path, properties, candidate):
     folder = remote.save("mpt-rope", tmp_path)
     info = serve_a_crowd(folder, properties, remote.Oracle(folder))
-    assert rungs(info) == [f"{candidate} tuned passed"]
+    assert rungs(info) == [NOT_PAGED] * (candidate == "merged") + [f"{candidate} tuned passed"]
     if candidate == "native":  # transformers' MPT has no rotary embeddings, so it is no reference
         (check,) = (c for c in info["rungs"][0]["checks"] if c["result"] == "not compared")
         assert "attn_config.rope=True" in check["detail"]

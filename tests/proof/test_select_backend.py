@@ -83,8 +83,8 @@ def test_a_sampling_kernel_that_ignores_a_parameter_never_serves(
         ),
     )
     info = info_for(folder, rolling_batch=rolling_batch)
-    backend = "native" if rolling_batch == "auto" else "merged"
-    assert rungs(info) == [f"{backend} tuned failed kernels", f"{backend} torch passed"]
+    first, second = ("native", "native") if rolling_batch == "auto" else ("paged", "merged")
+    assert rungs(info) == [f"{first} tuned failed kernels", f"{second} torch passed"]
     assert "sampling against its reference" in info["rungs"][0]["reason"]
 
 
@@ -128,7 +128,7 @@ def test_code_that_is_untrusted_or_broken_gives_way_to_its_family(tmp_path, back
     (folder / "modelling_rw.py").write_text(f"open(r'{folder}/ran', 'w').close()\n1 / 0")
     info = info_for(folder, rolling_batch=backend, trust_remote_code=trusted)
     (note,) = (check for check in info["rungs"][0]["checks"] if check["result"] == "not run")
-    assert len(info["rungs"]) == 1
+    assert {attempt["result"] for attempt in info["rungs"]} <= {"passed", "declined"}
     assert ("ZeroDivisionError" if trusted else "trust_remote_code") in note["detail"]
     assert (folder / "ran").exists() == trusted
 
@@ -175,7 +175,7 @@ def test_what_transformers_would_load_with_a_mere_warning_is_refused(
     tmp_path, variant, changes, reason
 ):
     tiny.edit_json(tiny.save(variant, tmp_path) / "config.json", **changes)
-    with pytest.raises(StartupError, match=f"transformers, merged .* declined: .*{reason}"):
+    with pytest.raises(StartupError, match=f"transformers, paged .* declined: .*{reason}"):
         info_for(tmp_path)
 
 
@@ -188,7 +188,7 @@ def test_own_code_is_compared_beyond_its_first_layers(tmp_path):
 
 def test_declining_is_no_failure_unless_native_was_asked_for(folder):
     tiny.edit_json(folder / "config.json", hidden_act="mish")
-    expected = ["native tuned declined load", "merged tuned passed"]
+    expected = ["native tuned declined load", "paged tuned passed"]
     assert rungs(info_for(folder, fallback=False)) == expected
     assert rungs(info_for(folder, rolling_batch="lmi-dist")) == expected
     with pytest.raises(StartupError, match=r"(?s)mish.*option.fallback=false"):
@@ -199,7 +199,7 @@ def test_a_wrong_linear_kernel_is_left_out_of_the_transformers_backend(folder, m
     tensor = CpuOps.tensor
     monkeypatch.setattr(CpuOps, "tensor", lambda *arguments: tensor(*arguments) * 1.01)
     info = info_for(folder, rolling_batch="scheduler")
-    assert rungs(info) == ["merged tuned failed kernels", "merged torch passed"]
+    assert rungs(info) == ["paged tuned failed kernels", "merged torch passed"]
 
 
 def test_a_model_that_sees_the_future_is_refused(tmp_path):
@@ -215,14 +215,21 @@ def test_too_little_memory_stops_start_up_with_no_fallback(folder, monkeypatch, 
         info_for(folder, rolling_batch=backend)
 
 
-def test_a_cpu_short_of_memory_keeps_the_transformers_backend_in_16_bits(tmp_path, monkeypatch):
+def test_no_fallback_widens_a_model_past_the_memory(tmp_path, monkeypatch):
+    """Without the kernels, fp32 would be next for both backends."""
     folder = tiny.save(
         ("llama", tiny.VARIANTS["llama"][1] | {"num_hidden_layers": 1}), tmp_path, torch.bfloat16
     )
     size = (folder / "model.safetensors").stat().st_size
-    monkeypatch.setattr("rollserve.loading.memory.available_memory", lambda: 2 * size)
-    info = info_for(folder, rolling_batch="scheduler")
-    assert rungs(info) == ["merged tuned declined kernels", "merged torch passed"]
+    monkeypatch.setattr("rollserve.loading.memory.available_memory", lambda: 3 * size // 2)
+    tensor = CpuOps.tensor
+    monkeypatch.setattr(CpuOps, "tensor", lambda *arguments: tensor(*arguments) * 1.01)
+    info = info_for(folder)
+    assert rungs(info) == [
+        "native tuned failed kernels",
+        "native torch declined kernels",
+        "merged torch passed",
+    ]
     assert info["memory"]["weights"] <= size
 
 

@@ -49,6 +49,7 @@ MODELS = {
     "fused": ("fused", "merged"),
     "folded": ("folded", "merged"),
 }
+pytestmark = pytest.mark.usefixtures("without_paged")  # which test_paged.py has
 PROMPTS = random_prompts([70, 1, 45, 9, 400, 30], tiny.VOCAB_SIZE)
 COUNTS = [8, 20, 14, 5, 4, 20]
 
@@ -155,3 +156,11 @@ def test_recurrent_state_is_budgeted_and_bounds_the_batch(tmp_path, monkeypatch)
         monkeypatch.setattr(started.runner, "run", lambda p: sizes.append(len(p)) or run(p))
         assert_matches(tiny.Oracle(folder), PROMPTS, generate_together(started))
         assert max(sizes) == 3
+
+
+def test_a_model_with_no_cache_gets_no_more_blocks_than_a_full_batch_needs(tmp_path):
+    """Its blocks cost nothing, and the scheduler's list of a gigabyte's worth would not fit."""
+    folder = tiny.save(MODELS["no cache"][0], tmp_path)
+    settings = {"kv_cache_memory_bytes": "1MB", "max_model_len": 32, "max_rolling_batch_size": 3}
+    with engine_for(folder, **settings) as (started, _):
+        assert started.runner.cache_groups == [CacheGroup(6)]

@@ -131,7 +131,9 @@ def outcome(model_type, folder):
     if not (as_generate or all(map(agrees, replies, plain_passes(model) * 2))):
         return "WRONG", started.report.rungs[-1].name
     winner, *losers = reversed(started.report.rungs)
-    why = losers[0].reason if winner.batching in ("one by one", "uncached") else ""
+    why = losers[0].reason if winner.batching != "paged" and losers else ""
+    if winner.kernels == "torch":
+        why = next(f"no kernels: {each.reason}" for each in losers if each.step == "kernels")
     return f"{winner.backend}, {winner.batching}" + (
         "" if as_generate else ", unlike generate"
     ), why

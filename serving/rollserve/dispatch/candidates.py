@@ -55,6 +55,8 @@ def generation_candidates(context: LoadContext, prefer_native: bool = True) -> I
     if may_use_vllm and _has_declined(context, "native"):
         yield Attempt("vllm", "paged", "its own")
 
+    if kernels := _linear_kernels(context):
+        yield Attempt("transformers", "paged", kernels)
     for batching in ("merged", "one by one", "uncached"):
         if _cannot_load(context, "transformers"):
             return
@@ -95,7 +97,7 @@ def _cannot_load(context: LoadContext, backend: str) -> bool:
 
 
 def _linear_kernels(context: LoadContext) -> str | None:
-    """Returns the tuned kernels for the transformers backend's linear layers, if it may use any."""
+    """Returns the tuned kernels for the transformers backend, if it may use any."""
     tuned = context.hardware.tuned
     if tuned == TRITON:  # on a GPU, those layers are cuBLAS's already
         return None

@@ -12,6 +12,8 @@ import torch
 from rollserve.artifacts.fetch import fetch_adapter
 from rollserve.backends.native.runner import NativeRunner
 from rollserve.backends.transformers import compat
+from rollserve.backends.transformers.paged_runner import PagedRunner
+from rollserve.backends.transformers.runner import TransformersRunner
 from rollserve.backends.transformers.tasks import TransformersTask
 from rollserve.config.placement import Placement
 from rollserve.config.settings import Settings
@@ -51,8 +53,8 @@ from rollserve.weights.checkpoint import eos_ids_in
 
 logger = logging.getLogger(__name__)
 
-ADAPTERS_NEED_NATIVE = (
-    "Adapters need the native backend, which is not serving this model. "
+NO_ADAPTERS = (
+    "Adapters need a model that generates, on the native or the transformers backend. "
     "Merge the adapter into it with PEFT's merge_and_unload(), and serve that."
 )
 # A loaded adapter takes at most this many times its file's size: it is widened from 16 bits to 32,
@@ -114,9 +116,9 @@ def start_task(model: Model) -> TransformersTask:
 
 def load_adapter(model: RunningModel, source: str) -> Adapter:
     """Fetches a LoRA adapter, and loads its weights into a running model."""
-    if model.report.backend != "native":
-        raise StartupError(ADAPTERS_NEED_NATIVE)
-    assert isinstance(model.runner, NativeRunner | LeaderRunner)
+    if model.report.backend not in ("native", "transformers"):
+        raise StartupError(NO_ADAPTERS)
+    assert isinstance(model.runner, NativeRunner | LeaderRunner | PagedRunner | TransformersRunner)
     folder = fetch_adapter(source)
     stored = sum(file.stat().st_size for file in folder.glob("adapter_model.*"))
     memory.require_memory(_ADAPTER_GROWTH * stored, torch.device(model.report.device or "cpu"))

@@ -98,6 +98,7 @@ class LoadContext:
             device,
             batch_size * state,
             step_bytes,
+            runner.shares_blocks,
         )
         slots = [CacheGroup(_SLOTS_PER_SEQUENCE * batch_size, RECURRENT)] if slot_bytes else []
         runner.allocate(groups + slots)

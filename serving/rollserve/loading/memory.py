@@ -87,6 +87,7 @@ def size_cache(
     device: torch.device,
     state_bytes: int = 0,
     step_bytes: int = 0,
+    keeps_prefixes: bool = True,
 ) -> tuple[list[CacheGroup], int]:
     """Returns the cache groups that fit beside the states, and the longest sequence they hold.
 
@@ -111,7 +112,7 @@ def size_cache(
     available = max(0, _cache_memory(settings, device, step_bytes) - state_bytes)
     # More than a full batch of full contexts could only ever hold old prefixes.
     limit = batch_size * math.ceil(max_model_len / block_size)
-    if settings.kv_cache_memory_bytes and not state_bytes:
+    if settings.kv_cache_memory_bytes and keeps_prefixes and not state_bytes:
         limit = max(limit, available // min(bytes_per_block.values()))
     num_blocks = bisect_right(range(limit + 1), available, key=size_of) - 1
     per_window = bisect_right(range(limit + 1), available, key=partial(size_of, num_blocks)) - 1

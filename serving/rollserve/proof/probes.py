@@ -6,6 +6,7 @@ from itertools import count, cycle, islice
 
 import numpy as np
 
+from rollserve.backends.transformers.forward import Forward
 from rollserve.engine.runner import Logits, Runner, StepPlan
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
 
@@ -50,6 +51,12 @@ def make_probes(token_ids: Sequence[int], max_model_len: int) -> list[Probe]:
         probe(0, 19, 2, arrives=2),  # begins like the first, for a whole block
         probe(45, 9, 5, arrives=3),  # joins as the others generate, and outlives them
     ]
+
+
+def uncached_logits(forward: Forward, probe: Probe) -> Logits:
+    """Returns a probe's logits from one plain pass of a model, with no cache and no batch."""
+    source, target = forward.split(probe.prompt + probe.reply, len(probe.prompt))
+    return forward.uncached(source, target, probe.num_rows).float().cpu().numpy()
 
 
 def run_probes(

@@ -114,8 +114,23 @@ class Forward:
         encoded = output.encoder_last_hidden_state if self.encoder_decoder else None
         return output.logits[:, -keep:].clone(), State(cache, encoded)
 
+    def unpadded(
+        self, token_ids: Tensor, positions: Tensor, rows: Tensor, cache: Any = None
+    ) -> Tensor:
+        """Runs tokens of any sequences as one row, for paged attention. Returns `rows`' logits."""
+        arguments = {
+            "input_ids": token_ids[None].long(),
+            # Without a mask, transformers would look for the sequences' ends in the positions.
+            "attention_mask": torch.ones(1, len(token_ids), dtype=torch.long),
+            "position_ids": positions[None].long(),
+            "cache_position": positions.long(),
+            self._cache_name or "": cache,
+        }
+        logits: Tensor = self._call(arguments, use_cache=False, keep=rows.long()).logits[0]
+        return logits if "logits_to_keep" in self._names else logits[rows]
+
     @torch.no_grad()
-    def _call(self, arguments: dict[str, Any], use_cache: bool, keep: int) -> Any:
+    def _call(self, arguments: dict[str, Any], use_cache: bool, keep: int | Tensor) -> Any:
         arguments |= {"use_cache": use_cache, "return_dict": True, "logits_to_keep": keep}
         return self.model(
             **{k: v for k, v in arguments.items() if k in self._names and v is not None}

@@ -1,12 +1,15 @@
 """Runs the engine's step plans on a model's own `forward`.
 
 A prompt is prefilled alone, into a cache of its own. Sequences that are decoding share a cache,
-which is merged anew whenever one joins or leaves. The scheduler's blocks only keep count of memory.
+if they have the same adapter, and it is merged anew whenever one joins or leaves. The scheduler's
+blocks only keep count of memory.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -15,6 +18,7 @@ from torch import Tensor
 
 from rollserve.backends.transformers.forward import Forward, Padding, State
 from rollserve.backends.transformers.layout import Layout, Sizes, leaves, probe
+from rollserve.backends.transformers.lora import Adapters, Lora
 from rollserve.engine.runner import CacheGroup, Chunk, Logits, PagedCache, StepPlan
 
 Batching = Literal["merged", "one by one", "uncached"]
@@ -43,7 +47,6 @@ class _Sequence:
     num_cached: int = 0  # of the target
     cache: _Cache | None = None
     row: int = 0
-    long_rope: bool = False
     logits: Tensor = field(init=False)  # of its last few tokens
 
     @property
@@ -65,6 +68,7 @@ class TransformersRunner:
         # Many models go wrong if given several tokens on top of a cache. The proof finds out.
         self.reads_in_chunks = batching != "uncached" and not forward.encoder_decoder
         self.long_rope_after = forward.long_rope_after
+        self._adapters = Adapters(forward.model)
         self._forward = forward
         self._cached = batching != "uncached"
         self._layout = Layout(forward, token_id) if batching == "merged" else None
@@ -75,39 +79,48 @@ class TransformersRunner:
         self.bytes_per_block = {PagedCache(): max(1, 2 * per_token * self.block_size)}
         self.bytes_per_sequence = 2 * fixed
 
+    def load_adapter(self, folder: Path) -> Lora:
+        return self._adapters.load(folder)
+
     def allocate(self, cache_groups: Sequence[CacheGroup]) -> None:
         """Takes no memory. The scheduler's blocks only limit how large the caches grow."""
         self.cache_groups = cache_groups
 
     def run(self, plan: StepPlan) -> Logits:
         self._sequences = {chunk.sequence_id: self._extend(chunk) for chunk in plan}
-        decoding, wanted = [], []
+        # The model chooses LongRoPE's factors once for a whole call, and has one adapter in it.
+        decoding: defaultdict[tuple[bool, bytes], list[_Sequence]] = defaultdict(list)
+        wanted = []
         for chunk, sequence in zip(plan, self._sequences.values(), strict=True):
-            if keep := chunk.num_logits:
+            if chunk.num_logits:
                 wanted.append(sequence)
-            short = self.long_rope_after or 0
-            if chunk.long_rope and chunk.end <= short:
-                # Cached now, these tokens would get the short factors. They wait for a later chunk.
-                if keep:
-                    sequence.logits = self._forward.beginning_of(short + 1, sequence.target, keep)
-            elif not (self._cached and (chunk.samples or self.reads_in_chunks)):
-                if keep:
-                    sequence.logits = self._forward.uncached(sequence.source, sequence.target, keep)
-            elif self._layout and sequence.cache and len(chunk.token_ids) == 1 and chunk.samples:
-                decoding.append(sequence)
+            if self._layout and sequence.cache and len(chunk.token_ids) == 1 and chunk.samples:
+                decoding[chunk.long_rope, chunk.adapter].append(sequence)
             else:
-                self._advance([sequence], None, max(keep, 1))
-        for long_rope in (False, True):  # the model chooses its factors once for a whole call
-            for batch in _batches([s for s in decoding if s.long_rope == long_rope]):
-                self._advance(batch, self._merge(batch))
+                with self._adapters.applied(chunk.adapter):
+                    self._run_alone(chunk, sequence)
+        for (_, adapter), sequences in decoding.items():
+            with self._adapters.applied(adapter):
+                for batch in _batches(sequences):
+                    self._advance(batch, self._merge(batch))
         if not wanted:
             return np.empty((0, self._vocab_size), np.float32)
         return torch.cat([s.logits[:, : self._vocab_size] for s in wanted]).float().cpu().numpy()
 
+    def _run_alone(self, chunk: Chunk, sequence: _Sequence) -> None:
+        keep, short = chunk.num_logits, self.long_rope_after or 0
+        if chunk.long_rope and chunk.end <= short:
+            # Cached now, these tokens would get the short factors. They wait for a later chunk.
+            if keep:
+                sequence.logits = self._forward.beginning_of(short + 1, sequence.target, keep)
+        elif self._cached and (chunk.samples or self.reads_in_chunks):
+            self._advance([sequence], None, max(keep, 1))
+        elif keep:
+            sequence.logits = self._forward.uncached(sequence.source, sequence.target, keep)
+
     def _extend(self, chunk: Chunk) -> _Sequence:
         """Appends a chunk's tokens to its sequence, which starts afresh at position 0."""
         sequence = self._sequences[chunk.sequence_id] if chunk.start else _Sequence()
-        sequence.long_rope = chunk.long_rope
         sequence.token_ids += chunk.token_ids
         sequence.source, sequence.target = self._forward.split(
             sequence.token_ids, chunk.prompt_length

@@ -6,10 +6,10 @@ from rollserve.distributed.messages import Build
 from rollserve.distributed.runner_config import AutoTpRunnerConfig
 from rollserve.loading.context import LoadContext
 from rollserve.proof.backends.base import Proved
-from rollserve.proof.backends.transformers import context_length, uncached_logits
+from rollserve.proof.backends.transformers import context_length
 from rollserve.proof.batching import prove_batching
 from rollserve.proof.error import relative_error, tolerance
-from rollserve.proof.probes import make_probes, run_probes
+from rollserve.proof.probes import make_probes, run_probes, uncached_logits
 from rollserve.proof.record import Proof
 
 

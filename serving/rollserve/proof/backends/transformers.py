@@ -9,6 +9,7 @@ import torch
 
 from rollserve.backends.native.families import family_of, reference_config_of
 from rollserve.backends.transformers import compat
+from rollserve.backends.transformers.experts import pack_experts
 from rollserve.backends.transformers.forward import Forward
 from rollserve.backends.transformers.loading import (
     Loaded,
@@ -18,6 +19,7 @@ from rollserve.backends.transformers.loading import (
 )
 from rollserve.backends.transformers.packing import pack_linears
 from rollserve.backends.transformers.runner import TransformersRunner
+from rollserve.backends.transformers.widening import widen, widening_bytes
 from rollserve.engine.host_sampling import SampleRows, sample_rows_in_numpy
 from rollserve.engine.runner import Logits
 from rollserve.errors import UnsupportedModelError, describe, is_fatal, some
@@ -25,9 +27,10 @@ from rollserve.kernels.base import Ops
 from rollserve.loading import memory
 from rollserve.loading.context import LoadContext
 from rollserve.proof.backends.base import Proved
+from rollserve.proof.backends.paged import prove_paged
 from rollserve.proof.batching import CHUNKING_BUDGET, prove_batching
 from rollserve.proof.error import relative_error, tolerance
-from rollserve.proof.probes import Probe, make_probes, run_probes
+from rollserve.proof.probes import Probe, make_probes, run_probes, uncached_logits
 from rollserve.proof.record import Proof
 from rollserve.proof.sampling import prove_sampling
 from rollserve.weights.checkpoint import Checkpoint
@@ -45,8 +48,11 @@ class _LoadedModel:
     max_model_len: int
     probe: Probe
     reference: Logits  # from one uncached pass, before any layer was replaced
-    kernels: str = "torch"
-    num_packed: int = 0
+    ops: Ops | None = None  # on which its layers have been packed, if they have
+    packed_layers: str = ""  # how many
+
+    def suits(self, kernels: str) -> bool:
+        return self.ops is None or self.ops.name == kernels
 
 
 class TransformersBackend:
@@ -58,20 +64,28 @@ class TransformersBackend:
 
     def prove(self, proof: Proof) -> Proved:
         context, attempt = self._context, proof.attempt
-        assert attempt.batching != "paged"
         with proof.step("load"):
             _refuse_quantised(context.checkpoint)
-            if self._model is None or self._model.kernels not in ("torch", attempt.kernels):
+            if self._model is None or not self._model.suits(attempt.kernels):
                 self._model = None  # frees the old copy before the new one is read
                 self._model = self._load(proof)
-        model, limit = self._model, tolerance(self._model.dtype)
+        model = self._model
         sample_rows: SampleRows = sample_rows_in_numpy
         if attempt.kernels != "torch":
             with proof.step("kernels"):
-                ops = context.hardware.ops(attempt.kernels, among_torch_ops=True)
-                self._pack(proof, model, ops)
+                ops = self._pack(proof, model)
                 sample_rows = prove_sampling(proof, ops)
-        vocab_size = model.reference.shape[1]
+        vocab_size, limit = model.reference.shape[1], tolerance(model.dtype)
+        if attempt.batching == "paged":
+            probes = make_probes(context.probe_tokens, model.max_model_len)
+            paged = prove_paged(proof, model.forward, ops, probes, model.max_model_len)
+            length = context.allocate(paged, model.max_model_len)
+            # A step is one row to the model, whose tables may end with its positions.
+            budget = min(
+                context.settings.max_rolling_batch_prefill_tokens,
+                max(model.max_model_len, context.settings.max_rolling_batch_size),
+            )
+            return Proved(paged, vocab_size, length, token_budget=budget, sample_rows=sample_rows)
         with proof.step("reference"):
             runner = TransformersRunner(
                 model.forward, attempt.batching, vocab_size, model.probe.prompt[-1]
@@ -96,22 +110,27 @@ class TransformersBackend:
     def close(self) -> None:
         self._model = None
 
-    def _pack(self, proof: Proof, model: _LoadedModel, ops: Ops) -> None:
-        """Replaces the linear layers by the packed kernel, and checks that the logits hold."""
-        kernels = proof.attempt.kernels
-        if model.dtype != torch.float32:
-            raise UnsupportedModelError(
-                "the packed kernel needs the model in fp32, which does not fit"
-            )
-        if model.kernels != kernels:
-            model.kernels = kernels
-            model.num_packed = pack_linears(model.forward.model, ops)
+    def _pack(self, proof: Proof, model: _LoadedModel) -> Ops:
+        """Moves the linear layers and experts to the packed kernel, and checks the logits."""
+        network = model.forward.model
+        if model.ops is None:
+            if model.dtype != torch.float32:
+                growth = widening_bytes(network)
+                if 2 * growth > memory.free_memory(network.device):  # half is for the cache
+                    raise UnsupportedModelError(
+                        "the packed kernel needs its other layers in fp32, which does not fit"
+                    )
+            model.ops = self._context.hardware.ops(proof.attempt.kernels, among_torch_ops=True)
+            if model.dtype != torch.float32:
+                widen(network)
+                model.dtype = torch.float32
+                model.reference = uncached_logits(model.forward, model.probe)
+            model.packed_layers = f"{pack_linears(network, model.ops)} packed linear layers"
+            if count := pack_experts(network, model.ops):
+                model.packed_layers += f" and {count} of experts"
         error = relative_error(uncached_logits(model.forward, model.probe), model.reference)
-        proof.require(
-            error,
-            tolerance(model.dtype),
-            f"{model.num_packed} packed linear layers against torch's",
-        )
+        proof.require(error, tolerance(model.dtype), f"{model.packed_layers} against torch's")
+        return model.ops
 
     def _load(self, proof: Proof) -> _LoadedModel:
         """Loads the checkpoint's own class if that is trusted and runs, and else the library's."""
@@ -160,14 +179,17 @@ class TransformersBackend:
     def _reserve(self) -> torch.dtype:
         """Chooses the dtype, and checks that the weights fit in it.
 
-        A CPU computes in fp32 if they fit so, since 16 bits are slow and coarse there.
+        A CPU loads them in fp32 if they fit so, since torch's 16 bits are slow and coarse there.
         """
         context, dtype = self._context, self._context.hardware.torch_ops.dtype
         count = context.checkpoint.num_parameters
         device = context.hardware.device
         with_headroom = 1.25 * count * dtype.itemsize  # for packing, and for some cache
         if device.type == "cpu" and with_headroom > memory.free_memory(device):
-            dtype = torch.float32 if context.settings.dtype == "fp32" else torch.bfloat16
+            stored = {entry.dtype for entry in context.checkpoint.entries.values()}
+            dtype = torch.float16 if torch.float16 in stored else torch.bfloat16
+            if context.settings.dtype == "fp32":
+                dtype = torch.float32
         context.reserve(count * dtype.itemsize)
         return dtype
 
@@ -193,12 +215,6 @@ def context_length(context: LoadContext, forward: Forward) -> int:
     lengths = (getattr(config, key, None) for key in keys)
     limit = next((n for n in lengths if isinstance(n, int) and n > 0), None)
     return context.context_length(limit or _UNDECLARED_LENGTH, limit)
-
-
-def uncached_logits(forward: Forward, probe: Probe) -> Logits:
-    """Returns a probe's logits from one plain pass, with no cache and no batch."""
-    source, target = forward.split(probe.prompt + probe.reply, len(probe.prompt))
-    return forward.uncached(source, target, probe.num_rows).float().cpu().numpy()
 
 
 def _agrees_in_chunks(
