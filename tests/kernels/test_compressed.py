@@ -13,12 +13,15 @@ from rollserve.kernels.cpu import instruction_sets
 from rollserve.kernels.cpu.packing import pack_compressed
 from tests.support.stepping import make_ops
 
-pytestmark = pytest.mark.skipif("avx2" not in instruction_sets(), reason="only AVX2 compresses")
 
-
-@pytest.fixture(scope="module")
-def ops():
-    return make_ops("avx2", threads=3)
+@pytest.fixture(
+    scope="module", params=[("avx2", False), ("avx512_bf16", False), ("avx512_bf16", True)], ids=str
+)
+def ops(request):
+    name, mixed = request.param
+    if name not in instruction_sets():
+        pytest.skip(f"this CPU has no {name}")
+    return make_ops(name, threads=3, mixed=mixed)
 
 
 def weights(width, depth):
@@ -30,7 +33,7 @@ def weights(width, depth):
 
 
 @given(
-    st.integers(0, 14) | st.integers(90, 110),
+    st.integers(0, 26) | st.integers(90, 110),
     st.integers(1, 150),
     st.sampled_from([256, 288, 1024]),
     st.booleans(),
@@ -59,7 +62,8 @@ def test_trained_weights_shrink_by_a_fifth_and_arbitrary_bits_stay_as_they_are(o
 
 
 def test_a_panel_that_is_too_small_is_an_error(ops):
-    noise = np.random.default_rng(0).integers(256, size=(1, 32 * 256), dtype=np.uint8)
-    for size, problem in ((64, "kernel arguments"), (24 * 256 + 64, "no room")):
+    count = 2 * ops.kernels.LANES * 256  # of the weights in a panel
+    noise = np.random.default_rng(0).integers(256, size=(1, 2 * count), dtype=np.uint8)
+    for size, problem in ((64, "kernel arguments"), (count * 3 // 2 + 64, "no room")):
         with pytest.raises(ValueError, match=problem):
             ops.kernels.compress(noise, np.zeros((1, size), np.uint8))

@@ -1,4 +1,4 @@
-// The kernels' arguments. Activations are row-major fp32; bindings.cpp has checked every size.
+// The kernels' arguments. Activations are row-major fp32; the bindings have checked every size.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +27,7 @@ constexpr int kBf16Slab = 32;   // bf16 weights are padded with zeros to a multi
 //
 // Scales are bf16, and a lane has the first vector's and then the second's. An int4 byte has the
 // first vector's level plus 8 in its low half, and the second's in its high half.
-// linear_compressed.cpp describes compressed bf16.
+// compressed.h describes compressed bf16.
 struct Panels {
   const void* data;
   Format format;
@@ -104,8 +104,10 @@ struct ExpertsArgs {
 
 void mixture_of_experts(const ExpertsArgs& args);
 
-// bf16 weights are compressed where that has been measured to pay: with AVX2 and nothing later.
-#if defined(__AVX2__) && !defined(__AVX512F__)
+// bf16 weights are compressed where that has been measured to pay: with AVX2 and nothing later,
+// and with AVX-512 BF16 but no AMX.
+#if (defined(__AVX2__) && !defined(__AVX512F__)) || \
+    (defined(__AVX512BF16__) && !defined(__AMX_BF16__))
 #define COMPRESSES_BF16 1
 int64_t compressed_panel_bytes(const Panels& plain);
 void compress(const Panels& plain, char* out, int64_t panel_bytes);

@@ -70,10 +70,11 @@ NO_INLINE void multiply(const LinearArgs& a, int64_t row, int64_t panel, Prefetc
 
 void linear(const LinearArgs& a) {
   if (is_integer(a.weight.format)) return linear_int(a);
+#if HAS_BF16_DOT
+  if (a.mixed_precision && a.weight.format >= Format::kBf16) return linear_bf16(a);
+#endif
 #if COMPRESSES_BF16
   if (a.weight.format == Format::kCompressed) return linear_compressed(a);
-#elif HAS_BF16_DOT
-  if (a.mixed_precision && a.weight.format == Format::kBf16) return linear_bf16(a);
 #endif
   with_format(a.weight.format, [&](auto format) {
     multiply_all(a, [&](auto rows, auto panels, auto... where) {
