@@ -18,7 +18,9 @@ SIZES = {
     r"d_ff|dff|dim_ff|feed_forward_size|mamba_d_ssm": 128,
     r"(num|n|decoder|encoder|num_decoder|num_encoder)_(attention_)?heads?": 4,
     r"(swa_|linear_)?num_(global_)?(key_value|kv|key|value)_heads|kv_n_heads": 4,
-    r"mamba_(n|num)_heads|n_mamba_heads|linear_num_heads|index_n_heads|num_query_groups": 4,
+    r"mamba_(n|num)_heads|n_mamba_heads|linear_num_heads|num_query_groups": 4,
+    # A key's score is a sum of ReLUs. With few heads, many tie at 0 for a place in the top k.
+    r"index_n_heads": 32,
     r"(global_|swa_|v_|swa_v_|linear_(key_|value_)?|index_)?head_dim|d_head|dim_head": 16,
     r"kv_channels|attention_head_size|qk_head_dim|hidden_size_per_layer_input": 16,
     r"mamba_(d_head|head_?dim)": 32,
