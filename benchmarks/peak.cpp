@@ -29,7 +29,8 @@ void report_vectors(int bits, const char* name, int per_lane, Add add) {
     Sums sums[kSums] = {};
     Bits operand{};
     for (; steps > 0; --steps) {
-      UNROLL for (Sums& sum : sums) {
+#pragma GCC unroll 32  // wholly, or the sums would stay in memory
+      for (Sums& sum : sums) {
         operand = (Bits)pinned((Ints)operand);
         sum = (Sums)pinned((Ints)add(sum, operand, operand));
       }
