@@ -21,7 +21,7 @@ from rollserve.resources import granted_cores
 _HERE = Path(__file__).parent
 _CSRC = _HERE.parent / "serving/rollserve/kernels/cpu/csrc"
 # bf16 weights take 77.5% of their size where the kernels compress them.
-_IS_COMPRESSED = instruction_sets()[0] == "avx2"
+_IS_COMPRESSED = instruction_sets()[0] in ("avx2", "avx512_bf16")
 _BYTES_PER_WEIGHT = {16: 1.55 if _IS_COMPRESSED else 2, 8: 1, 4: 4.5 / 8}
 
 

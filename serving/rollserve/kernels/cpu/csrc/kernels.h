@@ -104,10 +104,15 @@ struct ExpertsArgs {
 
 void mixture_of_experts(const ExpertsArgs& args);
 
-// bf16 weights are compressed where that has been measured to pay: with AVX2 and nothing later,
-// and with AVX-512 BF16 but no AMX.
-#if (defined(__AVX2__) && !defined(__AVX512F__)) || \
-    (defined(__AVX512BF16__) && !defined(__AMX_BF16__))
+// Nearly every CPU that has AVX-512 BF16 and no AMX is one of these.
+#if defined(__AVX512BF16__) && !defined(__AMX_BF16__)
+#define FOR_ZEN_4_AND_LATER 1
+#else
+#define FOR_ZEN_4_AND_LATER 0
+#endif
+
+// bf16 weights are compressed where that has been measured to pay.
+#if FOR_ZEN_4_AND_LATER || (defined(__AVX2__) && !defined(__AVX512F__))
 #define COMPRESSES_BF16 1
 int64_t compressed_panel_bytes(const Panels& plain);
 void compress(const Panels& plain, char* out, int64_t panel_bytes);

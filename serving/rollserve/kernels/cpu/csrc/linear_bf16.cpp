@@ -24,14 +24,13 @@ RoundedRows round_rows(const LinearArgs& a, int64_t tile_rows) {
   return rounded;
 }
 
-// `weights` are plain bf16: the panels themselves, or a compressed one's expansion.
 template <int Rows, int NumPanels>
-NO_INLINE void multiply(const LinearArgs& a, const RoundedRows& x, const char* weights, int64_t row,
-                        int64_t panel, Prefetch fetch) {
+NO_INLINE void multiply(const LinearArgs& a, const RoundedRows& x, int64_t row, int64_t panel,
+                        Prefetch fetch) {
   constexpr int kPairBytes = 2 * sizeof(Bits);
-  const int64_t panel_bytes = a.weight.panel_bytes;
-  const int64_t pace = ceil_div(panel_bytes, x.slabs * kSlabWords * fetch.among);
-  const char* coming = panel_start(a.weight, panel) + fetch.ahead;
+  const int64_t panel_bytes = a.weight.panel_bytes, pace = ceil_div(kPairBytes, fetch.among);
+  const char* weights = panel_start(a.weight, panel);
+  const char* coming = weights + fetch.ahead;
   const char* slab = x.row(row);
   Vec sums[Rows][2 * NumPanels] = {};
   for (int64_t left = x.slabs; left > 0; --left, slab += x.slab_stride()) {
@@ -39,7 +38,7 @@ NO_INLINE void multiply(const LinearArgs& a, const RoundedRows& x, const char* w
     tile<Bf16Dot>(sums, words, kSlabWords, kSlabWords, [&](int64_t k, Bits* w) {
       UNROLL for (int v = 0; v < 2 * NumPanels; ++v) {
         const int64_t offset = v / 2 * panel_bytes + v % 2 * sizeof(Bits);
-        if (Rows > 1 && v % 2 * sizeof(Bits) % kCacheLine == 0)
+        if ((kOneStream || Rows > 1) && v % 2 * sizeof(Bits) % kCacheLine == 0)
           prefetch(coming + offset + k * pace);
         w[v] = load<Bits>(weights + offset + k * kPairBytes);
       }
@@ -55,56 +54,32 @@ NO_INLINE void multiply(const LinearArgs& a, const RoundedRows& x, const char* w
 }
 
 #if COMPRESSES_BF16
-// As `multiply`, decoding in registers. With `Keeps`, it also leaves the panel in `plain`.
-template <int Rows, int NumPanels, bool Keeps>
-NO_INLINE void multiply_compressed(const LinearArgs& a, const RoundedRows& x, Bits* plain,
-                                   int64_t row, int64_t panel, Prefetch fetch) {
+// As `multiply`, on one panel. Each tile decodes it anew, which costs less than keeping a copy.
+template <int Rows>
+NO_INLINE void multiply_compressed(const LinearArgs& a, const RoundedRows& x, int64_t row,
+                                   int64_t panel, Prefetch fetch) {
   using namespace compressed;
-  const int64_t panel_bytes = a.weight.panel_bytes, pace = ceil_div(sizeof(Group), fetch.among);
-  Reader readers[NumPanels];
-  UNROLL for (int p = 0; p < NumPanels; ++p) readers[p] = Reader(a.weight, panel + p);
-  const char* coming = readers[0].address(0) + fetch.ahead;
+  Reader reader(a.weight, panel);
+  const int64_t groups = a.weight.depth / 4;
+  // The panel's header and escapes are prefetched too, so this goes a little faster than its reads.
+  const int64_t pace = ceil_div(a.weight.panel_bytes, groups * fetch.among);
+  const char* coming = panel_start(a.weight, panel) + fetch.ahead;
   const char* slab = x.row(row);
-  Vec sums[NumPanels][Rows][2] = {};
-  for (int32_t group = 0; group < a.weight.depth / 4; slab += x.slab_stride()) {
+  Vec sums[Rows][2] = {};
+  for (int32_t group = 0; group < groups; slab += x.slab_stride()) {
     NO_UNROLL for (int word = 0; word < kSlabWords; word += 2, ++group, coming += pace) {
-      UNROLL for (int p = 0; p < NumPanels; ++p) {
-        UNROLL for (size_t line = 0; line < sizeof(Group); line += kCacheLine) {
-          prefetch(coming + p * panel_bytes + line);
-        }
-        Octets high[2];
-        readers[p].high_bytes(group, high);
-        const Word* words = reinterpret_cast<const Word*>(slab) + word;
-        tile<Bf16Dot, 2>(sums[p], words, kSlabWords, [&](int64_t pair, Bits(&w)[2]) {
-          readers[p].words(group, pair, high[pair], w);
-          UNROLL for (int v = 0; Keeps && v < 2; ++v) plain[4 * group + 2 * pair + v] = w[v];
-        });
+      UNROLL for (size_t line = 0; line < sizeof(Group); line += kCacheLine) {
+        prefetch(coming + line);
       }
+      Octets high[2];
+      reader.high_bytes(group, high);
+      const Word* words = reinterpret_cast<const Word*>(slab) + word;
+      tile<Bf16Dot, 2>(sums, words, kSlabWords, [&](int64_t pair, Bits(&w)[2]) {
+        reader.words(group, pair, high[pair], w);
+      });
     }
   }
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int p = 0; p < NumPanels; ++p) {
-      epilogue(a, row + r, panel + p, sums[p][r][0], sums[p][r][1]);
-    }
-  }
-}
-
-thread_local Scratch plain_panel;
-
-// Of the tiles that take turns on a panel, only the first decodes it.
-void multiply_all_compressed(const LinearArgs& a, const RoundedRows& x) {
-  multiply_all(a, [&](auto rows, auto panels, int64_t row, int64_t panel, Prefetch fetch) {
-    constexpr int kRows = decltype(rows)::value, kPanels = decltype(panels)::value;
-    if constexpr (kPanels == 1) {
-      if (fetch.among > 1) {
-        Bits* plain = plain_panel.reserve<Bits>(a.weight.depth);
-        if (fetch.is_first)
-          return multiply_compressed<kRows, 1, true>(a, x, plain, row, panel, fetch);
-        return multiply<kRows, 1>(a, x, reinterpret_cast<const char*>(plain), row, panel, fetch);
-      }
-    }
-    multiply_compressed<kRows, kPanels, false>(a, x, nullptr, row, panel, fetch);
-  });
+  UNROLL for (int r = 0; r < Rows; ++r) epilogue(a, row + r, panel, sums[r][0], sums[r][1]);
 }
 #endif
 
@@ -116,12 +91,13 @@ void linear_bf16(const LinearArgs& a) {
   multiply_on_amx(a, round_rows(a, amx::kMaxRows), nullptr);
 #else
   const RoundedRows x = round_rows(a, kTileRows);
+  multiply_all(a, [&](auto rows, auto panels, auto... where) {
+    constexpr int kRows = decltype(rows)::value, kPanels = decltype(panels)::value;
 #if COMPRESSES_BF16
-  if (a.weight.format == Format::kCompressed) return multiply_all_compressed(a, x);
+    static_assert(kPanels == 1);
+    if (a.weight.format == Format::kCompressed) return multiply_compressed<kRows>(a, x, where...);
 #endif
-  multiply_all(a, [&](auto rows, auto panels, int64_t row, int64_t panel, Prefetch fetch) {
-    const char* weights = panel_start(a.weight, panel);
-    multiply<decltype(rows)::value, decltype(panels)::value>(a, x, weights, row, panel, fetch);
+    multiply<kRows, kPanels>(a, x, where...);
   });
 #endif
 }

@@ -12,9 +12,10 @@ namespace rollserve {
 
 constexpr int kPanelWidth = 2 * kLanes;
 
-// Tuned on an AMD EPYC (Zen 3) and an Intel Xeon (Ice Lake).
+// Tuned on AMD's Zen 3 and Zen 5, and Intel's Ice Lake.
 constexpr int kTileRows = kTileSums / 2;  // on one panel, so that a weight is widened seldom
-constexpr int64_t kRowsPerBlock = 96;     // their activations stay in L2 while the weights pass
+// Their activations stay in the caches while the weights pass.
+constexpr int64_t kRowsPerBlock = FOR_ZEN_4_AND_LATER ? 192 : 96;
 
 inline const char* panel_start(const Panels& weight, int64_t panel) {
   return static_cast<const char*>(weight.data) + panel * weight.panel_bytes;
@@ -56,10 +57,14 @@ struct Prefetch {
   bool is_first = true;  // of the `among` tiles that one thread runs in turn on the same panel
 };
 
-// A tile of few rows has registers to spare for several panels. It needs them, too: a core reads
-// memory faster in several streams than in one.
+// Zen 3 and Ice Lake read memory faster in several streams than in one. Zen 5 is fastest with one,
+// prefetched far ahead.
+constexpr bool kOneStream = FOR_ZEN_4_AND_LATER;
+constexpr int64_t kPrefetchAhead = kOneStream ? 12 << 10 : 1 << 10;  // in bytes, for a lone tile
+
+// A tile of few rows has registers to spare for several panels, each of which is a stream.
 constexpr int most_panels(int64_t rows) {
-  return rows <= kTileSums / 10 ? 4 : rows <= kTileSums / 4 ? 2 : 1;
+  return kOneStream || rows > kTileSums / 4 ? 1 : rows > kTileSums / 10 ? 2 : 4;
 }
 
 // Returns as many as `most`, unless jobs that large would leave threads waiting for the last.
@@ -82,7 +87,7 @@ void multiply_all(const LinearArgs& a, const Multiply& multiply) {
       with_constant<kTileSums / 4>(a.rows, [&](auto rows) {
         const int64_t count = std::min(each, panels - job * each);
         with_constant<most_panels(decltype(rows)::value)>(count, [&](auto count) {
-          multiply(rows, count, 0, base + job * each, Prefetch{16 * kCacheLine, 1});
+          multiply(rows, count, 0, base + job * each, Prefetch{kPrefetchAhead, 1});
         });
       });
     });
@@ -92,7 +97,8 @@ void multiply_all(const LinearArgs& a, const Multiply& multiply) {
     const int64_t first = blocks.start(job / panels), count = blocks.size(job / panels);
     for (int64_t t = 0; t < count; ++t) {
       // Only the first tile waits for memory, so each fetches its share of the next panel.
-      const Prefetch share{bytes + t * bytes / count, count, t == 0};
+      const int64_t ahead = kOneStream && count == 1 ? kPrefetchAhead : bytes + t * bytes / count;
+      const Prefetch share{ahead, count, t == 0};
       with_constant<kTileRows>(tiles.size(first + t), [&](auto rows) {
         multiply(rows, std::integral_constant<int, 1>{}, tiles.start(first + t),
                  base + job % panels, share);
