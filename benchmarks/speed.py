@@ -33,19 +33,18 @@ class Contestant(NamedTuple):
 
 
 _LLAMA_16 = "bf16" if servers.HAS_BF16 else "f16"
-# In threes, each of which fits in 23 GiB with the 1.7B model.
 CONTESTANTS = {
     "rollserve": Contestant(servers.rollserve, 16),
     "OpenVINO fp16": Contestant(partial(servers.openvino, kind="fp16"), 16),
     f"vLLM {'bf16' if servers.HAS_BF16 else 'fp32'}": Contestant(servers.vllm, 16),
+    f"llama.cpp {_LLAMA_16}": Contestant(partial(servers.llama_cpp, kind=_LLAMA_16), 16),
+    "transformers generate": Contestant(servers.generate, 16),
+    "rollserve scheduler": Contestant(partial(servers.rollserve, rolling_batch="scheduler"), 16),
     "rollserve int8": Contestant(partial(servers.rollserve, quantize="int8"), 8),
     "OpenVINO int8": Contestant(partial(servers.openvino, kind="int8"), 8),
     "llama.cpp q8_0": Contestant(partial(servers.llama_cpp, kind="q8_0"), 8),
-    f"llama.cpp {_LLAMA_16}": Contestant(partial(servers.llama_cpp, kind=_LLAMA_16), 16),
     "rollserve int4": Contestant(partial(servers.rollserve, quantize="int4"), 4),
     "llama.cpp q4_0": Contestant(partial(servers.llama_cpp, kind="q4_0"), 4),
-    "transformers generate": Contestant(servers.generate, 16),
-    "rollserve scheduler": Contestant(partial(servers.rollserve, rolling_batch="scheduler"), 16),
 }
 OURS = ("rollserve", "rollserve int8", "rollserve int4")
 
@@ -151,9 +150,11 @@ def main() -> None:
     workloads = [WORKLOADS[name] for name in arguments.workload or WORKLOADS]
     workloads = list(map(shortened, workloads)) if arguments.short else workloads
     figures: Figures = {}
-    for first in range(0, len(names), arguments.at_once):
-        heat = names[first : first + arguments.at_once]
-        figures |= race(model, heat, workloads, arguments.repeats)
+    for bits in (16, 8, 4):  # those that are compared take turns with each other
+        rivals = [name for name in names if CONTESTANTS[name].bits == bits]
+        for first in range(0, len(rivals), arguments.at_once):
+            together = rivals[first : first + arguments.at_once]
+            figures |= race(model, together, workloads, arguments.repeats)
     publish(model.name, describe(model, figures, workloads, Machine.measure()), arguments.write)
     if arguments.write and arguments.model == servers.HEADLINE:
         draw(median_speeds(figures, workloads), workloads)
