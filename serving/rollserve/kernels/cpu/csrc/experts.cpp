@@ -16,7 +16,7 @@ namespace {
 
 constexpr int64_t kMaxRows = 1024;      // at once, as each takes top_k rows of scratch memory
 constexpr int64_t kRowsPerReading = 4;  // whose arithmetic takes as long as reading the weights
-constexpr int64_t kJobsPerThread = 4;
+constexpr int64_t kJobsPerThread = 4, kLeastJobs = 32;
 
 struct Choice {
   int32_t expert;
@@ -113,7 +113,8 @@ std::vector<Job> make_jobs(const Sorted& sorted, int64_t experts, int64_t panels
   for (int64_t e = 0; e < experts; ++e) total += cost(e);
   std::vector<Job> jobs;
   for (int64_t e = 0; e < experts; ++e) {
-    const int64_t wanted = ceil_div(cost(e) * kJobsPerThread * num_threads(), total);
+    const int64_t wanted =
+        ceil_div(cost(e) * std::max(kJobsPerThread * num_threads(), kLeastJobs), total);
     const int64_t pieces = std::min(wanted, panels);
     for (int64_t piece = 0; piece < pieces; ++piece) jobs.push_back({e, piece, pieces});
   }
