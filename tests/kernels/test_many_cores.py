@@ -1,12 +1,15 @@
 """The kernels on more threads than this machine has cores, and on more than one NUMA node."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
+from rollserve.engine.runner import Chunk
 from rollserve.kernels.base import BLOCK_SIZE, Affine, AttentionParams, Batch, Span
 from rollserve.kernels.cpu import instruction_sets, numa
 from rollserve.kernels.cpu import ops as cpu_ops
@@ -88,3 +91,23 @@ def test_weights_are_first_touched_on_the_node_whose_threads_read_them(tmp_path,
         return [os.sched_getaffinity(thread) for thread in new[:3]]
 
     wait_for(lambda: helpers_cpus() == [{first}, {second}, {second}])
+
+
+def test_a_step_wakes_none_of_torchs_threads(tmp_path):
+    """They would spin against the kernels' own. GPT-2's positions are added by torch."""
+    runner = native_runner(tiny.save("gpt2", tmp_path), make_ops())
+    plan = [Chunk(str(i), [5] * 16, 0, 16, [[i]], samples=True) for i in range(128)]
+
+    def count_new_threads():
+        torch.set_num_threads(2)
+        before = psutil.Process().num_threads()
+        runner.run(plan)
+        assert torch.get_num_threads() == 2
+        return psutil.Process().num_threads() - before
+
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(1) as pool:  # each thread has a team of its own
+            assert pool.submit(count_new_threads).result() <= 0
+    finally:
+        torch.set_num_threads(threads)

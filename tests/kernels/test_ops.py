@@ -307,3 +307,13 @@ def test_blocks_behind_the_window_may_hold_anything(ops, length):
             for blocks in (table, [0] * num_released + table[num_released:])
         )
         assert torch.equal(released, kept)
+
+
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_scaling_logits(ops, softcap):
+    logits = 200 * torch.randn(3, 9001, generator=torch.Generator().manual_seed(0))
+    expected = softcap * torch.tanh(logits / 8 / softcap) if softcap else logits / 8
+    for each in (ops, PLAIN):
+        scaled = logits.clone()
+        getattr(each, "queued", each).scale_logits(scaled, 1 / 8, softcap)
+        torch.testing.assert_close(scaled, expected, atol=1e-5, rtol=0)

@@ -285,6 +285,9 @@ class Ops(Protocol):
     def logits(self, head: Any, x: Rows) -> Tensor:
         """Returns `head(x)` in fp32, for one of its linears. In bf16, Pythia's step by 4."""
 
+    def scale_logits(self, logits: Tensor, scale: float, softcap: float | None) -> None:
+        """Multiplies them by `scale`, and then takes softcap * tanh(x / softcap), in place."""
+
     def discard(self) -> None:
         """Forgets the ops that have been called and have not run."""
 

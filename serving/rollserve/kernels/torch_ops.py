@@ -58,6 +58,12 @@ class TorchOps:
         logits: Tensor = head.in_fp32(x)
         return logits
 
+    def scale_logits(self, logits: Tensor, scale: float, softcap: float | None) -> None:
+        if softcap:
+            logits.div_(softcap / scale).tanh_().mul_(softcap)
+        else:
+            logits *= scale
+
     def discard(self) -> None:
         pass
 

@@ -96,12 +96,8 @@ class LmHead:
         logits = self._ops.logits(self.linear, x)
         if self._lora:
             logits += self._ops.logits(self._lora.expand, self._lora.shrink(x))
-        if self._spec.scale:
-            logits *= self._spec.scale
-        if cap := self._spec.softcap:
-            # On a CPU singly, since torch may round the end of a buffer differently.
-            for row in [logits] if logits.is_cuda else logits:
-                row.div_(cap).tanh_().mul_(cap)
+        if self._spec.scale or self._spec.softcap:
+            self._ops.scale_logits(logits, self._spec.scale or 1, self._spec.softcap)
         return logits
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from operator import attrgetter
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -19,6 +19,7 @@ from rollserve.backends.peft import read_adapter
 from rollserve.backends.step_inputs import StepInputs
 from rollserve.engine.runner import RECURRENT, CacheGroup, Logits, PagedCache, StepPlan
 from rollserve.kernels.base import BLOCK_SIZE
+from rollserve.kernels.cpu import host
 from rollserve.kernels.cpu.ops import CpuOps
 from rollserve.kernels.stream import Stream
 
@@ -81,7 +82,8 @@ class NativeRunner:
 
     def run(self, plan: StepPlan) -> Logits:
         # A follower's logits have no rows, and may be in bf16, which NumPy lacks.
-        return self._stream.download(self.launch(plan).float())()[0]
+        with host.single_threaded_torch() if isinstance(self._model.ops, CpuOps) else nullcontext():
+            return self._stream.download(self.launch(plan).float())()[0]
 
     @torch.no_grad()
     def launch(self, plan: StepPlan, fill_pending: FillPending | None = None) -> Tensor:

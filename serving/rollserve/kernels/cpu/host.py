@@ -2,6 +2,9 @@
 
 import ctypes
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -28,6 +31,21 @@ def dismiss_openmp_threads() -> None:
         pause(_OMP_PAUSE_SOFT)
 
 
+@contextmanager
+def single_threaded_torch() -> Iterator[None]:
+    """Keeps the calling thread's torch ops off OpenMP's team. Other threads are not affected.
+
+    After an op the team spins for milliseconds, on the cores that the kernels' threads need.
+    """
+    threads = torch.get_num_threads()  # a thread's first call also sets OpenMP's count
+    set_threads = _symbol("omp_set_num_threads") or (lambda _: None)
+    set_threads(1)
+    try:
+        yield
+    finally:
+        set_threads(threads)
+
+
 def keep_freed_memory() -> None:
     """Makes glibc keep freed memory, instead of returning it to the system.
 
@@ -41,6 +59,7 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
+@cache
 def _symbol(name: str) -> Any:
     """Looks up a C function in torch's library or any that it links to. None if absent."""
     return getattr(ctypes.CDLL(torch._C.__file__), name, None)

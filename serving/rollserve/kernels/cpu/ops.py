@@ -106,6 +106,9 @@ class CpuOps:
     def logits(self, head: Linear, x: Rows) -> Tensor:
         return self.tensor(head(x))
 
+    def scale_logits(self, logits: Tensor, scale: float, softcap: float | None) -> None:
+        self.kernels.scale_logits(logits.numpy(), scale, softcap or 0)
+
     def discard(self) -> None:
         self.stream.discard()
 

@@ -68,6 +68,12 @@ EXPANDED_MODULE(MODULE_NAME, m) {
   m.def("instruction_sets", instruction_sets);
   m.def("set_threads", set_threads);
   m.def("sample_rows", sample_rows);
+  m.def(
+      "scale_logits",
+      [](const Floats<2>& x, float scale, float softcap) {
+        scale_logits(x.data(), x.size(), scale, softcap);
+      },
+      "logits"_a.noconvert(), "scale"_a, "softcap"_a, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<Recording>(m, "Recording");
   nb::class_<Rows>(m, "Rows").def_static("copy_of", copy_of);
   nb::class_<Stream>(m, "Stream")

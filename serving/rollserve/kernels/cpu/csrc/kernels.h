@@ -75,6 +75,9 @@ struct MultiplyArgs {
 
 void multiply(const MultiplyArgs& args);
 
+// x = softcap * tanh(scale * x / softcap), or scale * x if `softcap` is 0.
+void scale_logits(float* x, int64_t count, float scale, float softcap);
+
 // As `Routing` in base.py.
 struct Routing {
   int64_t top_k;

@@ -1,6 +1,7 @@
 // Small ops on rows, from which layers are put together.
 #include <algorithm>
 
+#include "functions.h"
 #include "kernels.h"
 #include "pool.h"
 #include "simd.h"
@@ -38,6 +39,14 @@ void multiply(const MultiplyArgs& a) {
       if (a.residual) y += load_first(a.residual + at, left);
       store_first(a.out + at, y, left);
     }
+  });
+}
+
+void scale_logits(float* x, int64_t count, float scale, float softcap) {
+  parallel_rows(ceil_div(count, kLanes), kLanes, [&](int64_t vector) {
+    const int64_t at = vector * kLanes;
+    const Vec y = load_first(x + at, count - at) * scale;
+    store_first(x + at, softcap ? softcap * tanh(y / softcap) : y, count - at);
   });
 }
 
