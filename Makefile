@@ -231,11 +231,11 @@ format: $(INSTALLED) ## Format the Python and the C++
 bench-overhead: $(INSTALLED) .venv-released/installed ## Measure what a token costs outside the model, beside the first release
 	$(BIN)/python -m benchmarks.overhead --write .venv-released/bin/python
 
-RACE = $(BIN)/python -m benchmarks.speed --write --repeats 1 --short
+RACE = $(BIN)/python -m benchmarks.speed --write --short
 bench: bench-overhead ## Install the peers, measure everything, and update docs/performance.md
 	$(RACE) --only '^(?!.*(generate|scheduler))'
-	$(RACE) --only '^(?!.*(generate|scheduler))' --at-once 4 HuggingFaceTB/SmolLM2-1.7B-Instruct
-	$(RACE) --only '^(?!.*(generate|scheduler|int4|q4))' --workload single \
+	$(RACE) --only '^(?!.*(generate|scheduler))' --at-once 3 HuggingFaceTB/SmolLM2-1.7B-Instruct
+	$(RACE) --only '^(?!.*(generate|scheduler|int4|q4))' --at-once 3 --workload single \
 	  --workload crowd --workload prefill ibm-granite/granite-3.1-1b-a400m-instruct
 	$(BIN)/python -m benchmarks.hybrid --write
 	$(BIN)/python -m benchmarks.large --write

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from operator import truediv
 from pathlib import Path
 from typing import NamedTuple
@@ -54,17 +55,36 @@ def shortened(workload: Workload) -> Workload:
     return workload if workload.shared_tokens else replace(workload, requests=workload.clients)
 
 
-def race(model: Model, names: list[str], workloads: list[Workload], repeats: int) -> Figures:
+def race(
+    model: Model, names: list[str], workloads: list[Workload], repeats: int, at_once: int = 99
+) -> Figures:
+    """Those with weights of as many bits take turns, so that a slow spell falls on all alike."""
     figures: Figures = {name: defaultdict(list) for name in names}
-    with ExitStack() as stack:
-        running = {name: stack.enter_context(CONTESTANTS[name].start(model)) for name in names}
-        for measure in running.values():
-            measure(Workload("warm-up", 2, 2, (32, 32), (8, 8)))
-        for workload in workloads * repeats:  # in turn, so that a slow spell falls on all alike
-            for name, measure in running.items():
-                figures[name][workload.name].append(figure := measure(workload))
-                print(f"{workload.name:8} {name:22} {figure}", file=sys.stderr, flush=True)
+    for bits in (16, 8, 4):
+        rivals = [name for name in names if CONTESTANTS[name].bits == bits]
+        for first in range(0, len(rivals), at_once):
+            with ExitStack() as stack:
+                running = {
+                    name: stack.enter_context(CONTESTANTS[name].start(model))
+                    for name in rivals[first : first + at_once]
+                }
+                for measure in running.values():
+                    measure(Workload("warm-up", 2, 2, (32, 32), (8, 8)))
+                for workload, name in product(workloads * repeats, running):
+                    if not _is_far_behind(name, rivals, figures, workload.name):
+                        figures[name][workload.name].append(figure := running[name](workload))
+                        print(f"{workload.name:8} {name:22} {figure}", file=sys.stderr, flush=True)
     return figures
+
+
+def _is_far_behind(name: str, rivals: list[str], figures: Figures, workload: str) -> bool:
+    """Whether a peer has run at under half of another's speed, and so needs no more rounds."""
+    best = {
+        peer: max(figure.tokens_per_second for figure in figures[peer][workload])
+        for peer in rivals
+        if figures[peer][workload] and not peer.startswith("rollserve")
+    }
+    return name in best and best[name] < max(best.values()) / 2
 
 
 def median_speeds(figures: Figures, workloads: list[Workload]) -> dict[str, list[float]]:
@@ -103,9 +123,9 @@ def describe(model: Model, figures: Figures, workloads: list[Workload], machine:
 
 def _conditions(model: Model, figures: Figures, machine: Machine) -> str:
     runs = [[f.tokens_per_second for f in run] for own in figures.values() for run in own.values()]
-    spread = statistics.median((max(run) - min(run)) / statistics.median(run) for run in runs)
     rounds = "One round."
-    if len(runs[0]) > 1:
+    if runs := [run for run in runs if len(run) > 1]:
+        spread = statistics.median((max(run) - min(run)) / statistics.median(run) for run in runs)
         rounds = f"Medians of {len(runs[0])} rounds, whose range is typically {spread:.0%}."
     cpu = dict(re.findall(r"(?m)^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
     peaks = {bits: machine.best(bits) for bits in (16, 8, 4)}
@@ -149,12 +169,7 @@ def main() -> None:
         parser.error(f"--only matches none of {', '.join(CONTESTANTS)}")
     workloads = [WORKLOADS[name] for name in arguments.workload or WORKLOADS]
     workloads = list(map(shortened, workloads)) if arguments.short else workloads
-    figures: Figures = {}
-    for bits in (16, 8, 4):  # those that are compared take turns with each other
-        rivals = [name for name in names if CONTESTANTS[name].bits == bits]
-        for first in range(0, len(rivals), arguments.at_once):
-            together = rivals[first : first + arguments.at_once]
-            figures |= race(model, together, workloads, arguments.repeats)
+    figures = race(model, names, workloads, arguments.repeats, arguments.at_once)
     publish(model.name, describe(model, figures, workloads, Machine.measure()), arguments.write)
     if arguments.write and arguments.model == servers.HEADLINE:
         draw(median_speeds(figures, workloads), workloads)
