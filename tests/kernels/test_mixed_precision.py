@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollserve.kernels.base import Affine, AttentionParams, Batch, Span
+from rollserve.kernels.base import Affine, AttentionParams, Batch, Span, on_tensors
 from rollserve.kernels.quantize import _HADAMARD, group_size
 from tests.kernels.test_ops import (
     CPU,
@@ -127,3 +127,20 @@ def test_the_cache_is_half_the_size_and_a_nan_reaches_only_later_tokens(name):
     qkv[3, -1] = torch.nan  # in a value, which shares its word with the token before
     out = attention(qkv, Batch.of([Span(0, 5, [0])], CPU))
     assert out.isnan().any(1).tolist() == [False, False, False, True, True]
+
+
+@pytest.mark.parametrize("name", mixed_kernels(8))
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_row_with_a_massive_value_keeps_16_bits_and_changes_no_other(name, gated):
+    torch.manual_seed(0)
+    ops, affine = make_ops(name, mixed=True), Affine(torch.randn(50, 1024) / 32)
+    op = on_tensors(ops, ops.linear(affine, *(("silu", affine) if gated else ()), bits=8))
+    x, others = torch.randn(30, 1024), (torch.randn(30, 50), torch.randn(30, 50 * (1 + gated)))
+    ordinary, massive = op(x, *others), torch.arange(30) % 13 == 3
+    x[massive, 700] = 5000
+    mixed = op(x, *others)
+    ops.mixed_precision = False
+    full = op(x, *others)
+    assert torch.equal(mixed[massive], full[massive])
+    assert torch.equal(mixed[~massive], ordinary[~massive])
+    assert not torch.equal(mixed[~massive], full[~massive])

@@ -195,8 +195,32 @@ NO_INLINE void multiply(const LinearArgs& a, const RoundedRows& x, const GroupSc
   }
 }
 
+// Whether a few values dwarf the rest, as a first token's do in some layers: the "massive
+// activations" of attention sinks. In 8 bits, the rest of their groups would round to nothing.
+bool has_massive_values(const float* x, int64_t depth) {
+  // Times the mean magnitude. On SmolLM2-1.7B one row in 600 passes it, and 2,000 misses some.
+  constexpr float kMassive = 600;
+  Vec top{}, total{};
+  for (int64_t k = 0; k < depth; k += kLanes) {
+    const Vec magnitude = (Vec)((Bits)load_first(x + k, depth - k) & 0x7fffffff);
+    top = max(magnitude, top);
+    total += magnitude;
+  }
+  return max_lane(top) * depth > kMassive * reduce(total, std::plus<>());
+}
+
+LinearArgs only_row(LinearArgs a, int64_t row) {
+  a.rows = 1;
+  a.x += row * a.weight.depth;
+  a.out += row * a.width;
+  if (a.residual) a.residual += row * a.width;
+  if (a.lora_delta) a.lora_delta += row * a.width * (a.gated ? 2 : 1);
+  return a;
+}
+
 template <class Way>
 void linear_by(const LinearArgs& a) {
+  constexpr bool kIsCoarse = Way::kRotated && sizeof(typename Way::Level) == 1;
   int64_t tile_rows = kTileRows;
 #if HAS_AMX
   // With fewer rows, the vector instructions keep up with the memory.
@@ -208,15 +232,24 @@ void linear_by(const LinearArgs& a) {
                       Way::kSlab * sizeof(typename Way::Level));
   thread_local Scratch scratch;
   GroupScale* scales = scratch.reserve<GroupScale>(a.rows * groups);
+  std::vector<char> is_massive(kIsCoarse ? a.rows : 0);
   parallel_rows(a.rows, 2 * depth, [&](int64_t row) {
+    if (kIsCoarse) is_massive[row] = has_massive_values(a.x + row * depth, depth);
     quantize_row<Way>(a.x + row * depth, a.weight, x, x.row(row), scales + row * groups);
   });
+  const auto multiply_rows = [&] {
 #if HAS_AMX
-  if (on_amx) return multiply_on_amx(a, x, scales);
+    if (on_amx) return multiply_on_amx(a, x, scales);
 #endif
-  multiply_all(a, [&](auto rows, auto panels, auto... where) {
-    multiply<Way, decltype(rows)::value, decltype(panels)::value>(a, x, scales, where...);
-  });
+    multiply_all(a, [&](auto rows, auto panels, auto... where) {
+      multiply<Way, decltype(rows)::value, decltype(panels)::value>(a, x, scales, where...);
+    });
+  };
+  multiply_rows();
+  // Such rows are rare, so each is done again by itself, in 16 bits.
+  for (int64_t row = 0; kIsCoarse && row < a.rows; ++row) {
+    if (is_massive[row]) linear_by<ByShorts<Weights<8>>>(only_row(a, row));
+  }
 }
 
 template <class F>
