@@ -1,7 +1,10 @@
 """Adapters on transformers' classes, against PEFT, in a batch with each other and the base."""
 
+import json
+
 import pytest
 
+from rollserve.backends.peft import read_adapter
 from rollserve.dispatch.start import load_adapter
 from rollserve.engine.types import Request
 from rollserve.errors import StartupError
@@ -71,6 +74,7 @@ def test_the_embedding_the_head_and_saved_modules(tmp_path, family):
         (lambda ts: {k: t[:4] for k, t in ts.items()}, "Check its base model"),
         (lambda ts: ts | {"model.other.weight": ts[min(ts)] + 1}, "its own model.other.weight"),
         (lambda ts: ts | {"lm_head.weight": ts[min(ts)] + 1}, "lm_head.weight is .*adds tokens"),
+        (lambda ts: ts | {"lm_head.bias": ts[min(ts)][0] + 1}, "trained biases"),
     ],
 )
 def test_an_adapter_that_does_not_fit_is_refused(tiny_llama, tmp_path, change, message):
@@ -81,3 +85,22 @@ def test_an_adapter_that_does_not_fit_is_refused(tiny_llama, tmp_path, change, m
         pytest.raises(StartupError, match=message),
     ):
         load_adapter(started, str(tmp_path))
+
+
+def test_lora_on_a_layer_that_is_no_plain_product_is_refused(tmp_path):
+    """OPT's table of positions is an Embedding that takes a mask, and adds an offset."""
+    folder, adapter = tiny.save("opt", tmp_path / "model"), tmp_path / "adapter"
+    save_adapter(folder, adapter, target_modules=["embed_positions"])
+    with (
+        engine_for(folder, rolling_batch="scheduler") as (started, _),
+        pytest.raises(StartupError, match="embed_positions, which is a OPTLearned"),
+    ):
+        load_adapter(started, str(adapter))
+
+
+def test_lora_on_stacked_experts_is_refused_by_name(tiny_llama, tmp_path):
+    save_adapter(tiny_llama, tmp_path)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"target_parameters": ["gate_up"]}))
+    with pytest.raises(StartupError, match=r"LoRA on gate_up, .* stacked experts"):
+        read_adapter(tmp_path)

@@ -20,12 +20,7 @@ _WHOLE = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.(weight|bi
 _MERGE = "Merge it into its base model with PEFT's merge_and_unload(), and serve that"
 # PEFT names its variants `use_...` or `..._config`. These few leave the mathematics as it is.
 _HARMLESS = ("use_rslora", "eva_config", "megatron_config")
-_ALSO_VARIANTS = (
-    "alora_invocation_tokens",
-    "layer_replication",
-    "target_parameters",
-    "ensure_weight_tying",
-)
+_ALSO_VARIANTS = ("alora_invocation_tokens", "layer_replication", "ensure_weight_tying")
 _PLAIN_INITS = ("gaussian", "eva", "orthogonal")  # the others also change the base weights
 
 
@@ -84,6 +79,11 @@ def read_adapter(folder: Path) -> AdapterWeights:
     config, tensors = read_json(folder / "adapter_config.json"), read_tensors(folder)
     if variants := _variants(config):
         raise StartupError(f"It is not plain LoRA: its config has {some(variants)}. {_MERGE}.")
+    if targets := config.get("target_parameters"):
+        raise StartupError(
+            f"It has LoRA on {some(targets)}, which are parameters and not layers, as a router and "
+            f'stacked experts are. PEFT includes those in "all-linear". {_MERGE}.'
+        )
     if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise StartupError(f"It has NaN or infinity in {some(broken)}. Train it again.")
     halves: dict[tuple[str, str], Tensor] = {}  # by module, and A or B

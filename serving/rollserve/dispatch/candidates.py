@@ -55,14 +55,14 @@ def generation_candidates(context: LoadContext, prefer_native: bool = True) -> I
     if may_use_vllm and _has_declined(context, "native"):
         yield Attempt("vllm", "paged", "its own")
 
-    if kernels := _linear_kernels(context):
+    if kernels := _usable_kernels(context):
         yield Attempt("transformers", "paged", kernels)
     for batching in ("merged", "one by one", "uncached"):
         if _cannot_load(context, "transformers"):
             return
-        if kernels := _linear_kernels(context):
+        if kernels := _usable_kernels(context):
             yield Attempt("transformers", batching, kernels)
-        if not _linear_kernels(context):  # asked again, as that candidate may have ruled them out
+        if not _usable_kernels(context):  # asked again, as that candidate may have ruled them out
             yield Attempt("transformers", batching, "torch")
 
 
@@ -96,7 +96,7 @@ def _cannot_load(context: LoadContext, backend: str) -> bool:
     )
 
 
-def _linear_kernels(context: LoadContext) -> str | None:
+def _usable_kernels(context: LoadContext) -> str | None:
     """Returns the tuned kernels for the transformers backend, if it may use any."""
     tuned = context.hardware.tuned
     if tuned == TRITON:  # on a GPU, those layers are cuBLAS's already

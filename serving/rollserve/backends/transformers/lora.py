@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rollserve.backends.peft import SavedModule, Update, read_adapter, require_shape
 from rollserve.backends.transformers.packing import StandIn, is_transposed
-from rollserve.errors import StartupError, some
+from rollserve.errors import StartupError, is_fatal, some
 
 _LINEARS = (nn.Linear, Conv1D, StandIn)
 
@@ -49,6 +49,11 @@ class Adapters:
         for name, update in adapter.updates.items():
             base = modules.get(name, self._modules[name])
             require_shape(name, (len(update.b), update.a.shape[1]), _shape(base))
+            if not _is_plain_product(base):
+                raise StartupError(
+                    f"It changes {name}, which is a {type(base).__name__} and does more than "
+                    "multiply by its matrix. Merge it into its base model, and serve that."
+                )
             modules[name] = _Adapted(base, update, self._device)
         lora = Lora(adapter.digest(), modules)
         return self._loaded.setdefault(lora.digest, lora)
@@ -92,6 +97,11 @@ class Adapters:
 
     def _replacement(self, name: str, tensors: Mapping[str, Tensor]) -> nn.Module:
         """Returns a module like the model's own, with these tensors."""
+        if tensors.keys() == {"bias"}:
+            raise StartupError(
+                f"It has trained biases, such as {name}.bias, which are not served. "
+                "Merge it into its base model, and serve that."
+            )
         module = self._modules.get(name)
         if isinstance(module, StandIn):
             module = _as_plain_linear(module)
@@ -131,6 +141,27 @@ class _Adapted(nn.Module):
         else:
             delta = functional.linear(functional.linear(x.float(), self._a), self._b)
         return y + delta.to(y.dtype)
+
+
+@torch.no_grad()
+def _is_plain_product(layer: Any) -> bool:
+    """Tries a subclass, which may be a router or a table of positions, on its parent's input."""
+    if isinstance(layer, StandIn | Conv1D) or type(layer) in (nn.Linear, nn.Embedding):
+        return True
+    weight = layer.weight
+    if isinstance(layer, nn.Embedding):
+        x = torch.tensor([[len(weight) - 1]], device=weight.device)
+        expected = weight[x] * getattr(layer, "embed_scale", 1)
+    else:
+        x = weight[None, :1].detach()
+        expected = functional.linear(x, weight, layer.bias)
+    try:
+        torch.testing.assert_close(layer(x), expected, rtol=0.02, atol=1e-3)  # bf16's rounding
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        return False
+    return True
 
 
 def _shape(module: Any) -> tuple[int, ...]:
