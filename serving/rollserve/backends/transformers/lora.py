@@ -35,7 +35,8 @@ class Adapters:
         self._modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
         self._tied: list[str] = []  # the names of the embedding and the head, if they are one
         if getattr(model.config, "tie_word_embeddings", False):
-            with suppress(NotImplementedError):  # then transformers could not tie them either
+            # Remote code may not say which they are. Then transformers could not tie them either.
+            with suppress(NotImplementedError, AttributeError):
                 ends = model.get_input_embeddings(), model.get_output_embeddings()
                 self._tied = [name for name, module in self._modules.items() if module in ends]
         self._loaded: WeakValueDictionary[bytes, Lora] = WeakValueDictionary()
