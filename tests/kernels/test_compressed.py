@@ -19,8 +19,8 @@ from tests.support.stepping import make_ops
 )
 def ops(request):
     name, mixed = request.param
-    if name not in instruction_sets():
-        pytest.skip(f"this CPU has no {name}")
+    if name not in instruction_sets() or not make_ops(name).kernels.COMPRESSES_BF16:
+        pytest.skip(f"this CPU has no {name}, or only its software model, which does not compress")
     return make_ops(name, threads=3, mixed=mixed)
 
 
