@@ -4,6 +4,7 @@ import argparse
 import re
 import statistics
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -72,6 +73,7 @@ def race(
                     measure(Workload("warm-up", 2, 2, (32, 32), (8, 8)))
                 for workload, name in product(workloads * repeats, running):
                     if not _is_far_behind(name, rivals, figures, workload.name):
+                        time.sleep(2)  # a peer's threads spin on for a while after its turn
                         figures[name][workload.name].append(figure := running[name](workload))
                         print(f"{workload.name:8} {name:22} {figure}", file=sys.stderr, flush=True)
     return figures
