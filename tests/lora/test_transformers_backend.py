@@ -9,7 +9,7 @@ from rollserve.dispatch.start import load_adapter
 from rollserve.engine.types import Request
 from rollserve.errors import StartupError
 from tests.lora.test_logits import edit_tensors, save_trained
-from tests.scheduler_based.test_paged import OLMOE
+from tests.scheduler_based.test_paged import NOT_NATIVE
 from tests.scheduler_based.test_runner import MODELS, assert_matches
 from tests.support import tiny
 from tests.support.adapters import save_adapter
@@ -34,7 +34,7 @@ def assert_each_matches(base, batching, folders, oracles):
 @pytest.mark.parametrize(
     ("variant", "targets", "batching"),
     [
-        (OLMOE, ["q_proj", "o_proj"], "paged"),
+        (NOT_NATIVE, ["q_proj", "o_proj"], "paged"),
         ("gpt2", "all-linear", "paged"),
         ("falcon-rw", "all-linear", "merged"),
         (MODELS["t5"][0], ["q", "v"], "merged"),
