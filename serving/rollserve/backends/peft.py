@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,6 +60,21 @@ class AdapterWeights(NamedTuple):
                 digest.update(repr((name, option, tensor.shape, tensor.dtype)).encode())
                 digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
         return digest.digest()
+
+
+def require_targets(modules: Collection[str], targets: Sequence[str], described: str) -> None:
+    """Raises StartupError unless every module with LoRA is among the model's `targets`."""
+    strays = [module for module in modules if module not in targets]
+    if len(strays) == len(modules):
+        raise StartupError(
+            f"It matches no layer of this model. It has {some(strays) or 'no LoRA weights'}, and "
+            f"the model {targets[0]} and the like. Check its base model."
+        )
+    if strays:
+        raise StartupError(
+            f"It changes {some(strays)}. LoRA is served on {described}. Check its base model, or "
+            "merge it into that."
+        )
 
 
 def require_shape(name: str, given: Sequence[int], expected: Sequence[int]) -> None:

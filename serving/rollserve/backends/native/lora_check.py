@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec
 from rollserve.backends.native.shard import WHOLE, Shard
 from rollserve.backends.native.spec import ModelSpec
-from rollserve.backends.peft import AdapterWeights, require_shape
-from rollserve.errors import StartupError, some
+from rollserve.backends.peft import AdapterWeights, require_shape, require_targets
+from rollserve.errors import StartupError
 
 
 def adaptable_linears(spec: ModelSpec, shard: Shard) -> Iterator[tuple[str, LinearSpec]]:
@@ -42,18 +42,12 @@ def for_model(adapter: AdapterWeights, spec: ModelSpec) -> AdapterWeights:
         for prefix, linear in [*adaptable_linears(spec, WHOLE), *(("", op) for op in vocabulary)]
         for module, shape in linear.shapes.items()
     }
-    strays = [module for module in updates if module not in matrices]
-    if len(strays) == len(updates):
-        raise StartupError(
-            f"It matches no layer of this model. It has {some(strays) or 'no LoRA weights'}, and "
-            f"the model {next(iter(matrices))} and the like. Check its base model."
-        )
-    if strays:
-        raise StartupError(
-            f"It changes {some(strays)}. LoRA is served on the token embedding, the head and the "
-            "matrices inside the layers, but for routers, routed experts and kv_b_proj. Check its "
-            "base model, or merge it into that."
-        )
+    require_targets(
+        updates,
+        list(matrices),
+        "the token embedding, the head and the matrices inside the layers, but for routers, "
+        "routed experts and kv_b_proj",
+    )
     for module, update in updates.items():
         require_shape(module, (len(update.b), update.a.shape[1]), matrices[module])
 

@@ -13,11 +13,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from rollserve.backends.peft import SavedModule, Update, read_adapter, require_shape
+from rollserve.backends.peft import (
+    SavedModule,
+    Update,
+    read_adapter,
+    require_shape,
+    require_targets,
+)
 from rollserve.backends.transformers.packing import StandIn, is_transposed
-from rollserve.errors import StartupError, is_fatal, some
+from rollserve.errors import StartupError, is_fatal
 
-_LINEARS = (nn.Linear, Conv1D, StandIn)
+_TARGETS = (nn.Linear, Conv1D, StandIn, nn.Embedding)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +50,8 @@ class Adapters:
     def load(self, folder: Path) -> Lora:
         """Reads an adapter. Raises StartupError if any part of it does not fit the model."""
         adapter = read_adapter(folder)
-        self._require_targets(adapter.updates)
+        targets = [name for name, module in self._modules.items() if isinstance(module, _TARGETS)]
+        require_targets(adapter.updates, targets, "the model's linear layers and embeddings")
         saved = self._with_tied(adapter.saved)
         modules = {name: self._replacement(name, own.tensors) for name, own in saved.items()}
         for name, update in adapter.updates.items():
@@ -73,20 +80,6 @@ class Adapters:
         for name, module in modules.items():
             parent, _, child = name.rpartition(".")
             setattr(self._modules[parent], child, module)
-
-    def _require_targets(self, updates: Mapping[str, Update]) -> None:
-        targets = [n for n, m in self._modules.items() if isinstance(m, (*_LINEARS, nn.Embedding))]
-        strays = updates.keys() - targets
-        if len(strays) == len(updates):
-            raise StartupError(
-                f"It matches no layer of this model. It has {some(strays) or 'no LoRA weights'}, "
-                f"and the model {targets[len(targets) // 2]} and the like. Check its base model."
-            )
-        if strays:
-            raise StartupError(
-                f"It changes {some(strays)}, and LoRA is served on the model's linear layers and "
-                "embeddings. Check its base model, or merge it into that."
-            )
 
     def _with_tied(self, saved: Mapping[str, SavedModule]) -> dict[str, SavedModule]:
         """Adds the modules that are tied to one which PEFT would load over the model's own."""
