@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "amx.h"
+#include "quantization.h"
 #include "instruction_sets.h"
 
 using namespace rollserve;
@@ -49,7 +50,7 @@ int main() {
   REPORT(4, "vpmaddubsw", 4, Ints, NibbleDot::add);
 #endif
 #if HAS_BYTE_DOT
-  REPORT(8, ByteDot::kSigned ? "dotprod" : "VNNI", 4, Ints, ByteDot::add);
+  REPORT(8, kSignedLevels ? "dotprod" : "VNNI", 4, Ints, ByteDot::add);
 #endif
 #if HAS_BF16_DOT
   REPORT(16, "BF16", 2, Vec, Bf16Dot::add);

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollserve.kernels.base import Affine, AttentionParams, Batch, Span, on_tensors
-from rollserve.kernels.quantize import _HADAMARD, group_size
+from rollserve.kernels.quantize import group_size
+from rollserve.kernels.quantized_matrix import rotate
 from tests.kernels.test_ops import (
     CPU,
     PLAIN,
@@ -56,16 +57,9 @@ def test_a_bf16_product_is_that_of_the_rounded_activations(name, rows, width, de
 
 def rounded_to_bytes(x, bits):
     """Returns what the kernel multiplies by: the nearest multiples of each group's scale."""
-    size, hadamard = group_size(x.shape[1], bits == 8), _HADAMARD.double()
-    groups = torch.nn.functional.pad(x.double(), (0, -x.shape[1] % size))
-    if bits == 8:
-        groups = (groups.unflatten(1, (-1, 64)) @ hadamard).flatten(1)
-    groups = groups.unflatten(1, (-1, size))
+    groups = rotate(x).double().unflatten(1, (-1, group_size(x.shape[1], bits)))
     scales = groups.abs().amax(-1, keepdim=True) / 127
-    groups = ((groups / scales).round() * scales).flatten(1)
-    if bits == 8:
-        groups = (groups.unflatten(1, (-1, 64)) @ hadamard / 64).flatten(1)
-    return groups.float()
+    return rotate(((groups / scales).round() * scales).flatten(1).float()) / 64
 
 
 @ON_BYTES

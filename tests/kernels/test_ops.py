@@ -96,7 +96,7 @@ def test_linear(ops, shape, dtype, activation, flags, seed):
     shape=st.tuples(
         st.integers(0, 14) | st.integers(90, 110), st.integers(1, 200), st.integers(1, 130)
     ),
-    bits=st.sampled_from([4, 8]),
+    bits=st.integers(4, 8),
     gated=st.booleans(),
     seed=SEEDS,
 )
@@ -130,11 +130,11 @@ def test_a_quantised_linear_rounds_each_row_by_its_own_scale(ops, bits):
     assert actual[4:].isnan().all()
 
 
-@pytest.mark.parametrize(("bits", "limit"), [(8, 0.0056), (4, 0.083)])
+@pytest.mark.parametrize(("bits", "limit"), [(8, 0.0072), (6, 0.019), (5, 0.0375), (4, 0.074)])
 def test_quantising_loses_no_more_than_it_should(bits, limit):
-    """For normal weights, scaling by each group's largest loses 0.0054 in 8 bits and 0.086 in 4."""
+    """For normal weights in 4 bits, scaling by each group's largest alone would lose 0.086."""
     weight = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    assert (quantize(weight, bits).dequantize(256) - weight).norm() / weight.norm() < limit
+    assert (quantize(weight, bits).dequantize() - weight).norm() / weight.norm() < limit
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

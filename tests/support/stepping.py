@@ -28,7 +28,7 @@ from tests.support import tiny
 
 def make_ops(name=None, threads=2, mixed=False):
     if name == "torch":
-        return TorchOps(torch.device("cpu"), rotates_int8=True)
+        return TorchOps(torch.device("cpu"), rotates=True)
     ops = CpuOps(name or instruction_sets()[0], threads)
     ops.mixed_precision = mixed
     return ops

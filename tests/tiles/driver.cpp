@@ -24,20 +24,10 @@ static std::vector<float> floats(size_t count) {
 
 static void emit(const float* values, size_t count) { std::fwrite(values, 4, count, stdout); }
 
-static void linears(Format format, bool is_mixed) {
-  constexpr int64_t kRows = 29, kDepth = 173, kPanels = 7;
-  const int64_t group = format == Format::kInt8 ? 3 * kRotation : kInt4Group;
-  const int64_t group_bytes = 16 + group * (format == Format::kInt8 ? 8 : 4);
-  int64_t panel_bytes = ceil_div(kDepth, group) * group_bytes;
-  if (format == Format::kBf16) panel_bytes = round_up(kDepth, kBf16Slab) * 16;
-  if (format < Format::kBf16) panel_bytes = kDepth * (format == Format::kFp32 ? 32 : 16);
-  std::vector<uint16_t> words(kPanels * panel_bytes / 2);
-  for (size_t i = 0; i < words.size(); ++i) {
-    // A modest number in any floating-point format; or any bits at all, for the levels.
-    const bool is_level = is_integer(format) && 2 * i % group_bytes >= 16;
-    words[i] = is_level ? rng() : (rng() & 0x81ff) | (format == Format::kInt8 ? 0x3600 : 0x3a00);
-  }
-  const Panels weight{words.data(), format, kPanels, kDepth, panel_bytes, group};
+constexpr int64_t kDepth = 301, kPanels = 7;
+
+static void linears(const Panels& weight, bool is_mixed) {
+  constexpr int64_t kRows = 29;
   for (int activation = 0; activation < 5; ++activation) {
     const bool gated = activation % 2;
     const int64_t width = kPanels * (gated ? 4 : 8) - 3;
@@ -58,6 +48,45 @@ static void linears(Format format, bool is_mixed) {
   float rows[3 * kDepth];
   embed(weight, ids, 3, rows);
   emit(rows, 3 * kDepth);
+}
+
+static void dense_linears(Format format, bool is_mixed) {
+  const int64_t depth = format == Format::kBf16 ? round_up(kDepth, kBf16Slab) : kDepth;
+  const int64_t panel_bytes = depth * (format == Format::kFp32 ? 32 : 16);
+  std::vector<uint16_t> words(kPanels * panel_bytes / 2);
+  for (uint16_t& word : words) word = (rng() & 0x81ff) | 0x3a00;  // modest in any of the formats
+  linears({words.data(), format, kPanels, kDepth, panel_bytes}, is_mixed);
+}
+
+// With 8-bit integers, these are rotated and in long groups. The narrower have offsets.
+static void quantized_linears(Codes codes, int bits, bool is_mixed) {
+  const bool has_bytes = codes == Codes::kIntegerTable || (codes == Codes::kIntegers && bits == 8);
+  const bool is_rotated = has_bytes && bits == 8, has_offsets = codes == Codes::kIntegers && bits < 8;
+  const int64_t group = is_rotated ? 5 * kRotation : bits == 6 ? 16 : 32;
+  const uint8_t flip = has_bytes && kSignedLevels ? 128 : 0;
+  const std::vector<float> float_table = floats(16);
+  uint8_t integer_table[16];
+  for (uint8_t& level : integer_table) level = rng() ^ flip;
+  Quantization q{codes, bits, has_bytes ? 128 - flip : 0, group, ceil_div(kDepth, group), {}, {}, 0,
+                 is_rotated, nullptr, integer_table, float_table.data()};
+  q.scales[0] = q.offsets[0] = {FactorType::kInt8, 0, 16};
+  q.scales[1] = q.offsets[1] = {FactorType::kBf16, 0, 0};
+  if (!has_offsets) q.offsets[0] = {};
+  q.header_bytes = 16 + round_up(8 * q.groups_per_chunk(), 16);
+  const int64_t chunk_bytes = q.chunk_bytes();
+  const int64_t panel_bytes = ceil_div(q.groups, q.groups_per_chunk()) * chunk_bytes;
+  std::vector<uint8_t> bytes(kPanels * panel_bytes);
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    const int64_t at = i % chunk_bytes;
+    bytes[i] = rng() ^ (bits == 8 && at >= q.header_bytes ? flip : 0);
+    if (at < 16 && at % 2) bytes[i] = 0x35;  // the high byte of a small bf16
+  }
+  linears({bytes.data(), Format::kQuantized, kPanels, kDepth, panel_bytes, q}, is_mixed);
+}
+
+static void integer_linears(bool is_mixed) {
+  for (const int bits : {4, 5, 6, 8}) quantized_linears(Codes::kIntegers, bits, is_mixed);
+  quantized_linears(Codes::kIntegerTable, 4, is_mixed);
 }
 
 static void attentions(bool is_bf16) {
@@ -122,15 +151,16 @@ int main(int, char** arguments) {
   set_threads(3, 0);
   const std::string part = arguments[1];
   if (part == "full") {
-    for (const Format format :
-         {Format::kFp32, Format::kFp16, Format::kBf16, Format::kInt8, Format::kInt4}) {
-      linears(format, false);
+    for (const Format format : {Format::kFp32, Format::kFp16, Format::kBf16}) {
+      dense_linears(format, false);
     }
+    integer_linears(false);
+    quantized_linears(Codes::kFp8, 8, false), quantized_linears(Codes::kFloatTable, 4, false);
     attentions(false);
     samples();
   }
-  if (part == "bf16") linears(Format::kBf16, true);
-  if (part == "integers") linears(Format::kInt8, true), linears(Format::kInt4, true);
+  if (part == "bf16") dense_linears(Format::kBf16, true), quantized_linears(Codes::kFp8, 8, true);
+  if (part == "integers") integer_linears(true);
 #if HAS_BF16_DOT
   if (part == "attention") attentions(true);
 #else

@@ -46,7 +46,7 @@ struct Bf16Dot {
 
 struct ByteDot {
   using Sums = Ints;
-  static constexpr bool kSigned = false, kHas2x2 = false;
+  static constexpr bool kHas2x2 = false;
 
   // VPDPBUSD
   static NO_INLINE Ints add(Ints sums, Bits a, Bits b) {
@@ -130,7 +130,7 @@ template <int Sums, int A, int B>
 void add_int8() {
   multiply<int32_t>(tiles[Sums], tiles[A], tiles[B], [](const char* a, const char* b) {
     int32_t sum = 0;
-    for (int i = 0; i < 4; ++i) sum += int8_t(a[i]) * int8_t(b[i]);
+    for (int i = 0; i < 4; ++i) sum += int8_t(a[i]) * uint8_t(b[i]);
     return sum;
   });
 }

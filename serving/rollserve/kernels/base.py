@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollserve.kernels.quantize import Bits
+from rollserve.kernels.quantized_matrix import QuantizedMatrix
 from rollserve.kernels.stream import Stream
 
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
@@ -128,6 +128,16 @@ class Affine(NamedTuple):
 
     weight: Tensor
     bias: Tensor | None = None
+
+
+class QuantizedAffine(NamedTuple):
+    """A linear layer's weights as a quantised checkpoint has them, and its bias if it has one."""
+
+    weight: QuantizedMatrix
+    bias: Tensor | None = None
+
+
+LinearParams: TypeAlias = Affine | QuantizedAffine
 
 
 @dataclass(frozen=True)
@@ -277,6 +287,9 @@ class Ops(Protocol):
     def weight_bytes(self, stored: torch.dtype) -> int:
         """Returns the bytes that one weight of this type takes, once loaded."""
 
+    def quantized_row_bytes(self, sample: QuantizedMatrix) -> int:
+        """Returns the bytes that one row of such a matrix takes, once loaded."""
+
     def rows(self, tensor: Tensor) -> Rows: ...
 
     def tensor(self, rows: Rows) -> Tensor:
@@ -308,12 +321,15 @@ class Ops(Protocol):
 
     def linear(
         self,
-        affine: Affine,
+        affine: LinearParams,
         activation: Activation | None = None,
-        gate: Affine | None = None,
-        bits: Bits | None = None,
+        gate: LinearParams | None = None,
+        bits: int | None = None,
     ) -> Linear:
-        """Builds a linear op. With `bits`, the weights are first quantised."""
+        """Builds a linear op. With `bits`, dense weights are first quantised.
+
+        If either of a gate and its value is already quantised, they must have the same layout.
+        """
 
     def block_diagonal(self, weights: Tensor) -> Callable[[Rows], Rows]:
         """Builds a linear op from [blocks, outputs, inputs], each block with its own inputs."""

@@ -15,12 +15,14 @@ from rollserve.kernels.base import (
     Affine,
     AttentionParams,
     Batch,
+    LinearParams,
     NormParams,
     RecurrentParams,
     Rotary,
     Routing,
 )
-from rollserve.kernels.quantize import Bits, quantize
+from rollserve.kernels.quantize import quantize
+from rollserve.kernels.quantized_matrix import QuantizedMatrix, dense
 from rollserve.kernels.torch_experts import TorchExperts
 from rollserve.kernels.torch_recurrent import TorchRecurrent
 
@@ -43,10 +45,14 @@ class TorchOps:
     device: torch.device
     dtype: torch.dtype = torch.float32
     name: str = "torch"
-    rotates_int8: bool = False  # as the C++ kernels do, whose reference it then is
+    # Whether it rotates weights to quantise them, as the C++ kernels do. It is their reference.
+    rotates: bool = False
 
     def weight_bytes(self, stored: torch.dtype) -> int:
         return self.dtype.itemsize
+
+    def quantized_row_bytes(self, sample: QuantizedMatrix) -> int:
+        return sample.num_inputs * self.dtype.itemsize
 
     def rows(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -87,16 +93,18 @@ class TorchOps:
 
     def linear(
         self,
-        affine: Affine,
+        affine: LinearParams,
         activation: Activation | None = None,
-        gate: Affine | None = None,
-        bits: Bits | None = None,
+        gate: LinearParams | None = None,
+        bits: int | None = None,
     ) -> "TorchLinear":
-        if bits:  # only as a reference: it saves nothing
-            rounded = partial(_rounded, bits=bits, rotated=self.rotates_int8 and bits == 8)
-            affine, gate = rounded(affine), gate and rounded(gate)
-        gate = gate and self.place(gate, self.dtype)
-        return TorchLinear(self.place(affine, self.dtype), activation, gate)
+        def placed(params: LinearParams) -> Affine:
+            weight = params.weight
+            if bits and isinstance(weight, Tensor):  # only as a reference: it saves nothing
+                weight = quantize(weight, bits, self.rotates)
+            return self.place(Affine(dense(weight), params.bias), self.dtype)
+
+        return TorchLinear(placed(affine), activation, placed(gate) if gate else None)
 
     def block_diagonal(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
         blocks = self.place(Affine(weights), self.dtype).weight
@@ -136,11 +144,6 @@ def linear_in_fp32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     else:
         y = torch.cat([x.float() @ rows.float().t() for rows in weight.split(8192)], 1)
     return y if bias is None else y.add_(bias)
-
-
-def _rounded(affine: Affine, bits: Bits, rotated: bool) -> Affine:
-    quantized = quantize(affine.weight, bits, rotated)
-    return affine._replace(weight=quantized.dequantize(affine.weight.shape[1]))
 
 
 @dataclass(frozen=True)

@@ -46,14 +46,19 @@ def single_threaded_torch() -> Iterator[None]:
         set_threads(threads)
 
 
+def return_freed_memory() -> None:
+    """Makes glibc return to the system the gaps in its heaps, which it would otherwise keep."""
+    if malloc_trim := _symbol("malloc_trim"):
+        malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """Makes glibc keep freed memory, instead of returning it to the system.
 
     A step frees what the next one allocates, and returned pages would fault in again each time.
     """
-    if malloc_trim := _symbol("malloc_trim"):  # first return what loading and the proof freed
-        gc.collect()
-        malloc_trim(0)
+    gc.collect()
+    return_freed_memory()  # that of loading and the proof
     if mallopt := _symbol("mallopt"):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)

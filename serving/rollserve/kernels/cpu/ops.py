@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from rollserve.kernels.base import (
     AttentionParams,
     Batch,
     Linear,
+    LinearParams,
     NormParams,
     RecurrentParams,
     Routing,
@@ -36,13 +38,13 @@ from rollserve.kernels.cpu.packing import (
     copy_into_panels,
     pack_compressed,
     pack_floats,
-    pack_integers,
 )
-from rollserve.kernels.quantize import Bits
+from rollserve.kernels.cpu.quantized_packing import PanelLayout, pack_quantized, quantize_and_pack
+from rollserve.kernels.quantized_matrix import QuantizedMatrix
 
 # In the order of the enums in kernels.h.
 _ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "swiglu_oai")
-_FORMATS = (torch.float32, torch.float16, torch.bfloat16, "compressed", 8, 4)
+_FORMATS = (torch.float32, torch.float16, torch.bfloat16, "compressed", "quantized")
 
 
 class CpuOps:
@@ -67,7 +69,7 @@ class CpuOps:
         self.mixed_precision = False
         self._is_recording = False
 
-    def mixed_instruction(self, dtype: torch.dtype, bits: Bits | None) -> str | None:
+    def mixed_instruction(self, dtype: torch.dtype, bits: int | None) -> str | None:
         """Names what multiplies such weights in mixed precision, if this CPU has anything."""
         if not (bits or dtype == torch.bfloat16):
             return None
@@ -76,6 +78,9 @@ class CpuOps:
 
     def weight_bytes(self, stored: torch.dtype) -> int:
         return min(stored.itemsize, 4)
+
+    def quantized_row_bytes(self, sample: QuantizedMatrix) -> int:
+        return PanelLayout(sample, self.kernels).bytes_per_row
 
     def rows(self, tensor: Tensor) -> Rows:
         return self.kernels.Rows.copy_of(tensor.numpy())
@@ -132,10 +137,10 @@ class CpuOps:
 
     def linear(
         self,
-        affine: Affine,
+        affine: LinearParams,
         activation: Activation | None = None,
-        gate: Affine | None = None,
-        bits: Bits | None = None,
+        gate: LinearParams | None = None,
+        bits: int | None = None,
     ) -> "PackedLinear":
         return PackedLinear(self, affine, activation, gate, bits)
 
@@ -168,26 +173,14 @@ class PackedLinear:
     def __init__(
         self,
         ops: CpuOps,
-        affine: Affine,
+        affine: LinearParams,
         activation: Activation | None,
-        gate: Affine | None,
-        bits: Bits | None,
+        gate: LinearParams | None,
+        bits: int | None,
     ) -> None:
         width, depth = affine.weight.shape
         parts, lanes = [gate, affine] if gate else [affine], ops.kernels.LANES
-        weights = [part.weight for part in parts]
-        dtype = torch.promote_types(weights[0].dtype, weights[-1].dtype)
-        dtype = dtype if dtype in _FORMATS else torch.float32
-        weight_format, group = _FORMATS.index(bits or dtype), 0
-        if bits:
-            panels, group = pack_integers(weights, bits, lanes, ops.arena)
-        elif (
-            dtype == torch.bfloat16
-            and (found := pack_compressed(weights, ops.kernels, ops.arena)) is not None
-        ):
-            panels, weight_format = found, _FORMATS.index("compressed")
-        else:
-            panels = pack_floats(weights, dtype, lanes, ops.arena.panels)
+        panels, weight_format, layout = _pack([part.weight for part in parts], bits, ops)
         biases = None
         if any(part.bias is not None for part in parts):
             biases = torch.zeros(len(panels), 2, lanes)
@@ -197,10 +190,10 @@ class PackedLinear:
         self._ops, self._stream = ops, ops.stream
         self.kernel = ops.kernels.Linear(
             weight=panels.numpy(),
-            format=weight_format,
+            format=_FORMATS.index(weight_format),
             width=width,
             depth=depth,
-            group=group,
+            layout=layout,
             bias=None if biases is None else biases.flatten(1).numpy(),
             activation=_ACTIVATIONS.index(activation),
             gated=gate is not None,
@@ -213,6 +206,23 @@ class PackedLinear:
 
     def embed(self, ids: Tensor) -> Rows:
         return self.kernel.lookup(self._stream, ids.numpy())
+
+
+def _pack(weights: Sequence[Any], bits: int | None, ops: CpuOps) -> tuple[Tensor, object, object]:
+    """Packs a matrix, or a gate and its value. Returns the panels, their format and any layout."""
+    if isinstance(weights[0], QuantizedMatrix):
+        panels, layout = pack_quantized(weights, ops.kernels, ops.arena)
+        return panels, "quantized", layout
+    if bits:
+        panels, layout = quantize_and_pack(weights, bits, ops.kernels, ops.arena)
+        return panels, "quantized", layout
+    dtype = torch.promote_types(weights[0].dtype, weights[-1].dtype)
+    dtype = dtype if dtype in _FORMATS else torch.float32
+    if dtype == torch.bfloat16:
+        compressed = pack_compressed(weights, ops.kernels, ops.arena)
+        if compressed is not None:
+            return compressed, "compressed", None
+    return pack_floats(weights, dtype, ops.kernels.LANES, ops.arena.panels), dtype, None
 
 
 class CpuExperts:

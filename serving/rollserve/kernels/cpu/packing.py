@@ -1,8 +1,6 @@
-"""Lays weight matrices out in the panels that `csrc/kernels.h` describes."""
+"""Lays dense weight matrices out in the panels that `csrc/kernels.h` describes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence, Sized
 from types import ModuleType
 
 import torch
@@ -10,15 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from rollserve.kernels.cpu.arena import Arena
-from rollserve.kernels.quantize import Bits, group_size, quantize
 
-# Quantising takes several fp32 copies of what it works on, which at this size stay in the cache.
-_WEIGHTS_AT_ONCE = 1 << 17
 _BF16_SLAB = 32  # as in kernels.h
 _MOST_COMPRESSED = 0.9  # of the plain size
 
 
-def count_panels(parts: Sequence[Tensor], lanes: int) -> int:
+def count_panels(parts: Sequence[Sized], lanes: int) -> int:
     return -(-len(parts[0]) * len(parts) // (2 * lanes))
 
 
@@ -45,7 +40,7 @@ def pack_floats(
     if dtype == torch.bfloat16:  # a pair of depths is moved as one word
         padding = (0, -parts[0].shape[1] % _BF16_SLAB)
         padded = [functional.pad(part, padding) if any(padding) else part for part in parts]
-        parts, dtype = [_as_words(part) for part in padded], torch.int32
+        parts, dtype = [as_words(part) for part in padded], torch.int32
     panels = zeros((count_panels(parts, lanes), parts[0].shape[1], 2, lanes), dtype)
     copy_into_panels(parts, panels.permute(0, 2, 3, 1))
     return panels.flatten(1).view(torch.uint8)
@@ -68,50 +63,8 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.zeros(shape, dtype=dtype)
 
 
-def pack_integers(
-    parts: Sequence[Tensor], bits: Bits, lanes: int, arena: Arena
-) -> tuple[Tensor, int]:
-    """Quantises a matrix, or a gate and its value. Returns [panels, bytes], and the group size."""
-    depth, rotated = parts[0].shape[1], bits == 8
-    size = group_size(depth, rotated)
-    groups, vectors = -(-depth // size), size * bits // 16  # of levels, in a group of a panel
-    panels = arena.panels((count_panels(parts, lanes), groups, 1 + vectors, lanes), torch.int32)
-    batch = max(1, _WEIGHTS_AT_ONCE // (2 * lanes * depth))
-    batches = zip(*(part.split(batch * 2 * lanes // len(parts)) for part in parts), strict=True)
-
-    def pack(rows: Sequence[Tensor], out: Tensor) -> None:
-        quantized = [quantize(part, bits, rotated) for part in rows]
-        scales = out[:, :, 0].view(torch.bfloat16).unflatten(2, (lanes, 2))
-        copy_into_panels([q.scales for q in quantized], scales.permute(0, 3, 2, 1))
-        quads = torch.zeros(len(out), groups, size // 4, 2, lanes, dtype=torch.int32)
-        levels = [q.levels if bits == 8 else q.levels + 8 for q in quantized]
-        copy_into_panels(list(map(_as_words, levels)), quads.permute(0, 3, 4, 1, 2))
-        if bits == 8:
-            out[:, :, 1:] = quads.flatten(2, 3)
-        else:
-            out[:, :, 1:] = quads[:, :, :, 0] | quads[:, :, :, 1] << 4
-
-    with _single_threaded_pool() as pool:
-        list(pool.map(pack, batches, panels.split(batch)))
-    return panels.flatten(1).view(torch.uint8), size
-
-
-def _as_words(values: Tensor) -> Tensor:
+def as_words(values: Tensor) -> Tensor:
     """Views the last dimension as 32-bit words, copying only if it does not lie so."""
     if not values.is_contiguous() or values.data_ptr() % 4 or values.storage_offset() % 4:
         values = values.clone(memory_format=torch.contiguous_format)
     return values.view(torch.int32)
-
-
-@contextmanager
-def _single_threaded_pool() -> Iterator[ThreadPoolExecutor]:
-    """Yields a thread pool in which each thread runs torch single-threaded.
-
-    OpenMP would synchronise its threads after each small op, which is very slow on a busy machine.
-    """
-    threads = torch.get_num_threads()
-    try:
-        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-            yield pool
-    finally:
-        torch.set_num_threads(threads)

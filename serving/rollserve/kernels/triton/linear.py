@@ -6,7 +6,7 @@ from torch.nn import functional
 from triton import cdiv
 
 from rollserve.kernels.base import Activation, Affine
-from rollserve.kernels.quantize import GROUP_SIZE, Bits, quantize
+from rollserve.kernels.quantize import GROUP_SIZE, quantize
 from rollserve.kernels.torch_ops import TorchOps, linear_in_fp32
 from rollserve.kernels.triton import matmul, rowwise
 from rollserve.kernels.triton.card import Card
@@ -19,7 +19,7 @@ class FusedLinear:
     """A linear op with any gate in the same matrix. With `bits` that is int8, with scales."""
 
     def __init__(
-        self, ops: TorchOps, parts: list[Affine], activation: Activation | None, bits: Bits | None
+        self, ops: TorchOps, parts: list[Affine], activation: Activation | None, bits: int | None
     ) -> None:
         self._activation, self._gated, self._dtype = activation, len(parts) == 2, ops.dtype
         self._card = Card.of(ops.device)
@@ -32,12 +32,12 @@ class FusedLinear:
             self._weight = torch.cat([weight.to(ops.device, ops.dtype) for weight, _ in parts])
             return
         rounded = [
-            quantize(rows.to(ops.device), bits)
+            quantize(rows.to(ops.device), bits, rotated=False)
             for weight, _ in parts
             for rows in weight.split(_ROWS_AT_ONCE)
         ]
-        self._weight = torch.cat([each.levels.flatten(1) for each in rounded])
-        self._scales = torch.cat([each.scales.to(ops.dtype) for each in rounded])
+        self._weight = torch.cat([(each.codes ^ each.zero).view(torch.int8) for each in rounded])
+        self._scales = torch.cat([each.scales[0].values.to(ops.dtype) for each in rounded])
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, lora_delta: Tensor | None = None

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from rollserve.kernels.base import Activation, Affine, AttentionParams, NormParams
-from rollserve.kernels.quantize import Bits
+from rollserve.kernels.base import Activation, Affine, AttentionParams, LinearParams, NormParams
+from rollserve.kernels.quantized_matrix import dense
 from rollserve.kernels.torch_ops import TorchOps
 from rollserve.kernels.triton import sampling
 from rollserve.kernels.triton.card import Card
@@ -22,12 +22,13 @@ class TritonOps(TorchOps):
 
     def linear(  # type: ignore[override]
         self,
-        affine: Affine,
+        affine: LinearParams,
         activation: Activation | None = None,
-        gate: Affine | None = None,
-        bits: Bits | None = None,
+        gate: LinearParams | None = None,
+        bits: int | None = None,
     ) -> FusedLinear:
-        return FusedLinear(self, [gate, affine] if gate else [affine], activation, bits)
+        parts = [Affine(dense(part.weight), part.bias) for part in (gate, affine) if part]
+        return FusedLinear(self, parts, activation, bits)
 
     def norm(self, spec: NormParams) -> FusedNorm:  # type: ignore[override]
         return FusedNorm(self, spec)

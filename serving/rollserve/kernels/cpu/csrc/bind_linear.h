@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bind_arrays.h"
+#include "bind_quantization.h"
 
 namespace rollserve {
 
@@ -10,7 +11,7 @@ inline std::optional<std::string> mixed_instruction([[maybe_unused]] int bits) {
 #if HAS_AMX
   return "AMX";
 #elif HAS_BYTE_DOT
-  if (bits < 16) return !ByteDot::kSigned ? "VNNI" : ByteDot::kHas2x2 ? "i8mm" : "dotprod";
+  if (bits < 16) return !kSignedLevels ? "VNNI" : ByteDot::kHas2x2 ? "i8mm" : "dotprod";
   if (kHasBf16) return "BF16";
 #elif HAS_NIBBLE_DOT
   if (bits == 4) return "vpmaddubsw";
@@ -29,7 +30,7 @@ constexpr bool kCompresses = true;
 inline Panels bf16_panels(const Bytes& plain) {
   const int64_t depth = dim(plain, 1) / (4 * kLanes);
   REQUIRE(plain.size() > 0 && dim(plain, 1) % (4 * kLanes * kBf16Slab) == 0);
-  return {plain.data(), Format::kBf16, dim(plain, 0), depth, dim(plain, 1), 0};
+  return {plain.data(), Format::kBf16, dim(plain, 0), depth, dim(plain, 1)};
 }
 
 inline void compress_into(const Bytes& plain, const Bytes& out) {
@@ -44,7 +45,8 @@ constexpr bool kCompresses = false;
 struct Linear {
   Bytes weight;
   int format;
-  int64_t width, depth, group;
+  int64_t width, depth;
+  std::optional<QuantizedLayout> layout;
   MaybeFloats<2> bias;
   int activation;
   bool gated;
@@ -52,30 +54,24 @@ struct Linear {
   Panels panels() const {
     const Format kind = Format(format);
     const int64_t count = dim(weight, 0);
-    REQUIRE(format >= 0 && kind <= Format::kInt4 && depth > 0);
-    REQUIRE(kind != Format::kInt4 || group == kInt4Group);
-    REQUIRE(kind != Format::kInt8 || (group > 0 && group % kRotation == 0 && group <= kMaxGroup));
-    if (kind == Format::kCompressed) {
+    REQUIRE(format >= 0 && kind <= Format::kQuantized && depth > 0);
+    REQUIRE(layout.has_value() == (kind == Format::kQuantized));
+    if (layout) {
+      REQUIRE(layout->depth() == depth && dim(weight, 1) == layout->panel_bytes());
+    } else if (kind == Format::kCompressed) {
       REQUIRE(kCompresses && depth % kBf16Slab == 0 && has_room(dim(weight, 1), depth));
     } else {
       REQUIRE(dim(weight, 1) == 2 * kLanes * bytes_per_output());
     }
     REQUIRE(count == ceil_div(width, gated ? kLanes : 2 * kLanes));
     REQUIRE(!bias || int64_t(bias->size()) == count * 2 * kLanes);
-    return {weight.data(), kind, count, depth, dim(weight, 1), group};
+    return {weight.data(), kind,           count,
+            depth,         dim(weight, 1), layout ? layout->quantization() : Quantization{}};
   }
 
   int64_t bytes_per_output() const {
-    switch (Format(format)) {
-      case Format::kFp32:
-        return 4 * depth;
-      case Format::kFp16:
-        return 2 * depth;
-      case Format::kBf16:
-        return 2 * round_up(depth, kBf16Slab);
-      default:
-        return ceil_div(depth, group) * (2 + (Format(format) == Format::kInt8 ? group : group / 2));
-    }
+    if (Format(format) == Format::kBf16) return 2 * round_up(depth, kBf16Slab);
+    return Format(format) == Format::kFp32 ? 4 * depth : 2 * depth;
   }
 
   // Returns the kernel's arguments, but for those that differ from call to call.

@@ -55,6 +55,7 @@ EXPANDED_MODULE(MODULE_NAME, m) {
   nb::set_leak_warnings(false);  // the engine's thread holds its model until the process ends
   m.attr("LANES") = kLanes;
   m.attr("HAS_BF16") = kHasBf16;
+  m.attr("SIGNED_LEVELS") = kSignedLevels;
   m.attr("COMPRESSES_BF16") = kCompresses;
 #if COMPRESSES_BF16
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
@@ -94,9 +95,19 @@ EXPANDED_MODULE(MODULE_NAME, m) {
       .def("result", result);
   nb::class_<Batch>(m, "Batch")
       .def(nb::init<Indices, Indices, Indices, Indices, Array<int32_t, 2>>());
+  using Factors = const QuantizedLayout::Factors&;
+  nb::class_<QuantizedLayout>(m, "QuantizedLayout")
+      .def(nb::init<int, int, int, int64_t, int64_t, int64_t, Factors, Factors, bool,
+                    std::vector<int32_t>, const std::vector<float>&>(),
+           "codes"_a, "bits"_a, "zero"_a, "depth"_a, "group"_a, "groups"_a, "scales"_a, "offsets"_a,
+           "is_rotated"_a, "inputs"_a, "table"_a)
+      .def_prop_ro("header_bytes", &QuantizedLayout::header_bytes)
+      .def_prop_ro("panel_bytes", &QuantizedLayout::panel_bytes);
   nb::class_<Linear>(m, "Linear")
-      .def(nb::init<Bytes, int, int64_t, int64_t, int64_t, MaybeFloats<2>, int, bool>(), "weight"_a,
-           "format"_a, "width"_a, "depth"_a, "group"_a, "bias"_a.none(), "activation"_a, "gated"_a)
+      .def(nb::init<Bytes, int, int64_t, int64_t, optional<QuantizedLayout>, MaybeFloats<2>, int,
+                    bool>(),
+           "weight"_a, "format"_a, "width"_a, "depth"_a, "layout"_a.none(), "bias"_a.none(),
+           "activation"_a, "gated"_a)
       .def("call", &Linear::call, "stream"_a, "x"_a, "residual"_a.none(), "lora_delta"_a.none(),
            "mixed_precision"_a)
       .def("lookup", &Linear::lookup);

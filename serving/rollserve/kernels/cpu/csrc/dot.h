@@ -103,15 +103,15 @@ struct Bf16Dot {
 #if defined(__AVX512VNNI__)
 struct ByteDot : DotDefaults {
   using Sums = Ints;
-  static constexpr bool kSigned = false;
   static ALWAYS_INLINE Ints add(Ints sums, Bits a, Bits b) {
-    return pinned((Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)b, (__m512i)a));
+    // Around the intrinsic, GCC copies the sums from register to register.
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(b), "v"(a));
+    return sums;
   }
 };
 #elif ON_ARM && HAS_BYTE_DOT
 struct ByteDot : DotDefaults {
   using Sums = Ints;
-  static constexpr bool kSigned = true;
   static ALWAYS_INLINE Ints add(Ints sums, Bits a, Bits b) {
     return vdotq_s32(sums, (int8x16_t)a, (int8x16_t)b);
   }

@@ -3,36 +3,26 @@
 
 #include <cstdint>
 
+#include "quantization.h"
+
 namespace rollserve {
 
 // Numbered as in ops.py.
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kSwigluOai };
-enum class Format { kFp32, kFp16, kBf16, kCompressed, kInt8, kInt4 };
+enum class Format { kFp32, kFp16, kBf16, kCompressed, kQuantized };
 
-constexpr bool is_integer(Format format) { return format >= Format::kInt8; }
-
-// As in quantize.py and packing.py.
-constexpr int kInt4Group = 32;  // depths that share a scale
-constexpr int kRotation = 64;   // depths that are rotated together, for int8
-constexpr int kMaxGroup = 640;  // of int8, whose groups are a multiple of kRotation
-constexpr int kBf16Slab = 32;   // bf16 weights are padded with zeros to a multiple of this depth
+// As in packing.py.
+constexpr int kBf16Slab = 32;  // bf16 weights are padded with zeros to a multiple of this depth
 
 // A weight matrix in panels of two vectors' worth of outputs. In fp32 and fp16 a panel is
-// [depth, 2, kLanes]. In the other formats a lane has a word of neighbouring depths, as the
-// dot-product instructions take them:
-//
-//   bf16  [depth / 2, 2, kLanes, 2]
-//   int8  for each group, a vector of scales and then [group / 4, 2, kLanes, 4]
-//   int4  for each group, a vector of scales and then [group / 4, kLanes, 4]
-//
-// Scales are bf16, and a lane has the first vector's and then the second's. An int4 byte has the
-// first vector's level plus 8 in its low half, and the second's in its high half.
-// compressed.h describes compressed bf16.
+// [depth, 2, kLanes]. In bf16 it is [depth / 2, 2, kLanes, 2], as a lane has a word of neighbouring
+// depths, which is how the dot-product instructions take them. compressed.h describes compressed
+// bf16, and quantization.h quantised weights.
 struct Panels {
   const void* data;
   Format format;
   int64_t count, depth, panel_bytes;
-  int64_t group;  // with integers, the depths that share a scale
+  Quantization quantization{};
 };
 
 struct LinearArgs {

@@ -69,7 +69,7 @@ NO_INLINE void multiply(const LinearArgs& a, int64_t row, int64_t panel, Prefetc
 }  // namespace
 
 void linear(const LinearArgs& a) {
-  if (is_integer(a.weight.format)) return linear_int(a);
+  if (a.weight.format == Format::kQuantized) return linear_quantized(a);
 #if HAS_BF16_DOT
   if (a.mixed_precision && a.weight.format >= Format::kBf16) return linear_bf16(a);
 #endif
@@ -85,7 +85,9 @@ void linear(const LinearArgs& a) {
 
 void embed(const Panels& weight, const int32_t* ids, int64_t count, float* out) {
   parallel_rows(count, weight.depth, [&](int64_t row) {
-    if (is_integer(weight.format)) return embed_int(weight, ids[row], out + row * weight.depth);
+    if (weight.format == Format::kQuantized) {
+      return embed_quantized(weight, ids[row], out + row * weight.depth);
+    }
 #if COMPRESSES_BF16
     if (weight.format == Format::kCompressed) {
       return embed_compressed(weight, ids[row], out + row * weight.depth);

@@ -3,7 +3,7 @@
 // A job is one panel for a block of rows. It takes the panel a chunk of depths at a time, which
 // stays in L1 while the rows pass from L2, two tiles by two. So weights are read once and in order.
 #include "amx.h"
-#include "panels.h"
+#include "quantized.h"
 
 #if HAS_AMX
 namespace rollserve {
@@ -14,7 +14,6 @@ constexpr int64_t kBlockBytes = 1 << 20;  // of activations
 constexpr int64_t kChunkSlabs = 8;
 constexpr int64_t kAhead = 16 << 10;  // how far the prefetches lead, in bytes
 constexpr int kMaxTiles = 32;         // in a block
-constexpr int kMaxInt4Groups = 16;
 
 using PanelRow = Vec[2];                       // one row's sums over a panel
 constexpr int64_t kStride = sizeof(PanelRow);  // which is also that of the weights' rows
@@ -130,71 +129,83 @@ void multiply_bf16(const Job& job) {
   }
 }
 
-// Rewrites int4 groups as int8 groups would be.
-void unpack_int4(const char* from, int64_t groups, Bits* to) {
-  typedef int8_t Bytes __attribute__((vector_size(sizeof(Bits))));
-  for (; groups > 0; --groups) {
-    *to++ = load<Bits>(from);
-    from += sizeof(Bits);
-    UNROLL for (int quad = 0; quad < kInt4Group / 4; ++quad, from += sizeof(Bits)) {
-      UNROLL for (int v = 0; v < 2; ++v) {
-        *to++ = (Bits)((Bytes)(load<Bits>(from) >> 4 * v & 0x0f0f0f0f) - 8);
-      }
+// The next two have the arithmetic of their namesakes in linear_quantized.cpp, for one tile.
+ALWAYS_INLINE void add_group(PanelRow* sums, const PanelRow* dots, int64_t rows,
+                             const GroupFactors& factors, const GroupScale* scales) {
+  const Vec weight_scales[] = {factors.scales[0], factors.scales[1]};
+  for (int64_t r = 0; r < rows; ++r) {
+    const GroupScale own = scales[r];
+    UNROLL for (int v = 0; v < 2; ++v) {
+      const Vec dot = __builtin_convertvector((Ints)dots[r][v] + own.correction, Vec);
+      sums[r][v] = fma(dot, weight_scales[v] * own.scale, sums[r][v]);
     }
   }
 }
 
-void multiply_int(const Job& job, const GroupScale* scales) {
-  const RoundedRows& x = job.x;
-  const Panels& weight = job.a.weight;
-  const bool is_int4 = weight.format == Format::kInt4;
-  const int64_t slabs = weight.group / x.slab_bytes, groups = x.slabs / slabs;
-  const int64_t stored_bytes = weight.panel_bytes / groups;
-  const int64_t group_bytes = sizeof(Bits) + weight.group / 4 * kStride;
-  const char* stored = panel_start(weight, job.panel);
-  Prefetcher prefetcher(stored);
-  Bits unpacked[kMaxInt4Groups * (1 + kInt4Group / 2)];
-  std::memset(job.sums, 0, job.tiles * x.tiles.length * sizeof(PanelRow));
-  const Split chunks(groups, ceil_div(kMaxInt4Groups * kInt4Group, weight.group));
-  for (int64_t c = 0; c < chunks.count; ++c) {
-    const int64_t first = chunks.start(c), count = chunks.size(c);
-    const char* chunk = stored + first * stored_bytes;
-    if (is_int4) {
-      unpack_int4(chunk, count, unpacked);
-      chunk = reinterpret_cast<const char*>(unpacked);
+void add_offsets(PanelRow* sums, int64_t rows, const GroupFactors* factors, int64_t groups,
+                 const GroupScale* scales, int64_t stride) {
+  for (int64_t r = 0; r < rows; ++r) {
+    Vec own[] = {sums[r][0], sums[r][1]};
+    for (int64_t g = 0; g < groups; ++g) {
+      const Vec total = splat(scales[g * stride + r].sum);
+      UNROLL for (int v = 0; v < 2; ++v) own[v] = fma(factors[g].offsets[v], total, own[v]);
     }
-    prefetcher.plan(count * stored_bytes, count * slabs * ceil_div(job.tiles, 2));
+    sums[r][0] = own[0], sums[r][1] = own[1];
+  }
+}
+
+void multiply_quantized(const Job& job, const Activations& activations) {
+  const RoundedRows& x = job.x;
+  const Quantization& q = job.a.weight.quantization;
+  const int64_t slabs = ceil_div(q.group, kRotation), per_chunk = q.groups_per_chunk();
+  const char* chunk = panel_start(job.a.weight, job.panel);
+  Prefetcher prefetcher(chunk);
+  GroupFactors factors[kMaxChunkGroups] = {};
+  Bits bytes[kChunk / kPiece * kPieceVectors];
+  std::memset(job.sums, 0, job.tiles * x.tiles.length * sizeof(PanelRow));
+  for (int64_t first = 0; first < q.groups; first += per_chunk, chunk += q.chunk_bytes()) {
+    const int64_t count = std::min(per_chunk, q.groups - first);
+    const char* codes = chunk + q.header_bytes;
+    expand_factors(q, chunk, count, factors);
+    if (q.bits != 8) {
+      expand_to_bytes(q, codes, count * q.group / kPiece, bytes);
+      codes = reinterpret_cast<const char*>(bytes);
+    }
+    prefetcher.plan(q.chunk_bytes(), count * slabs * ceil_div(job.tiles, 2));
     job.for_pairs([&](auto tiles, int64_t row, int64_t rows, PanelRow* sums) {
       constexpr int kTiles = decltype(tiles)::value;
       const auto multiply = [&](int64_t g) __attribute__((always_inline)) {
+        const uint64_t column = (first + g) * q.group;
+        const char* levels = x.row(row) + column / kRotation * x.slab_stride() + column % kRotation;
         zero_sums<kTiles>();
-        add_slabs<false, kTiles>(x, x.row(row) + (first + g) * slabs * x.slab_stride(),
-                                 chunk + g * group_bytes + sizeof(Bits), slabs, prefetcher);
+        add_slabs<false, kTiles>(x, levels, codes + g * q.group / 4 * kStride, slabs, prefetcher);
       };
+      const int64_t height = x.tiles.length, stride = activations.group_stride();
+      const GroupScale* scales[kTiles];
+      for (int t = 0; t < kTiles; ++t)
+        scales[t] = activations.scales(row + t * height) + first * stride;
+      const auto rows_of = [&](int t) { return std::min(height, rows - t * height); };
       multiply(0);
       for (int64_t g = 0; g < count; ++g) {
         PanelRow dots[2 * amx::kMaxRows];
         store_sums<kTiles>(dots, x.tiles.length);
         if (g + 1 < count) multiply(g + 1);  // which AMX does while this group is scaled
-        const char* group = chunk + g * group_bytes;
-        const Vec weight_scales[] = {widen_bf16(group, 0), widen_bf16(group, 1)};
-        const GroupScale* row_scale = scales + row * groups + first + g;
-        for (int64_t r = 0; r < rows; ++r, row_scale += groups) {
-          const float scale = row_scale->scale;
-          UNROLL for (int v = 0; v < 2; ++v) {
-            const Vec dot = __builtin_convertvector((Ints)dots[r][v], Vec);
-            sums[r][v] = fma(dot, weight_scales[v] * scale, sums[r][v]);
-          }
+        for (int t = 0; t < kTiles; ++t) {
+          add_group(sums + t * height, dots + t * height, rows_of(t), factors[g],
+                    scales[t] + g * stride);
         }
       }
-      if (c + 1 == chunks.count) job.finish(row, rows, sums);
+      for (int t = 0; q.has_offsets() && t < kTiles; ++t) {
+        add_offsets(sums + t * height, rows_of(t), factors, count, scales[t], stride);
+      }
+      if (first + count == q.groups) job.finish(row, rows, sums);
     });
   }
 }
 
-}  // namespace
-
-void multiply_on_amx(const LinearArgs& a, const RoundedRows& x, const GroupScale* scales) {
+// Runs `multiply` on every job. An instruction takes this many words of each row.
+template <class Multiply>
+void run_jobs(const LinearArgs& a, const RoundedRows& x, int64_t words, Multiply multiply) {
   const int64_t panels = a.num_panels();
   const int64_t most = std::clamp<int64_t>(kBlockBytes / x.tile_bytes() / 2, 1, kMaxTiles / 2);
   const Split blocks(ceil_div(x.tiles.count, 2), most);  // of pairs of tiles
@@ -202,10 +213,20 @@ void multiply_on_amx(const LinearArgs& a, const RoundedRows& x, const GroupScale
     const int64_t first_tile = 2 * blocks.start(index / panels);
     const int64_t tiles = std::min(2 * blocks.length, x.tiles.count - first_tile);
     PanelRow sums[kMaxTiles * amx::kMaxRows];
-    const Job job{a, x, a.first_panel() + index % panels, first_tile, tiles, sums};
-    amx::configure(x.tiles.length, x.slab_bytes / 4);
-    scales ? multiply_int(job, scales) : multiply_bf16(job);
+    amx::configure(x.tiles.length, words);
+    multiply(Job{a, x, a.first_panel() + index % panels, first_tile, tiles, sums});
   });
+}
+
+}  // namespace
+
+void multiply_bf16_on_amx(const LinearArgs& a, const RoundedRows& x) {
+  run_jobs(a, x, kBf16Slab / 2, multiply_bf16);
+}
+
+void multiply_quantized_on_amx(const LinearArgs& a, const Activations& x) {
+  const int64_t words = std::min<int64_t>(a.weight.quantization.group, kRotation) / 4;
+  run_jobs(a, x.rows, words, [&](const Job& job) { multiply_quantized(job, x); });
 }
 
 }  // namespace rollserve

@@ -88,7 +88,7 @@ NO_INLINE void multiply_compressed(const LinearArgs& a, const RoundedRows& x, in
 void linear_bf16(const LinearArgs& a) {
 #if HAS_AMX
   // Even for one row, since AMX and the vector instruction round their sums differently.
-  multiply_on_amx(a, round_rows(a, amx::kMaxRows), nullptr);
+  multiply_bf16_on_amx(a, round_rows(a, amx::kMaxRows));
 #else
   const RoundedRows x = round_rows(a, kTileRows);
   multiply_all(a, [&](auto rows, auto panels, auto... where) {

@@ -126,19 +126,13 @@ struct RoundedRows {
   }
 };
 
-// What turns the integer sums of one row and one group into floats.
-struct GroupScale {
-  float scale;
-  int32_t correction;  // for weights whose levels have an offset: -offset * the sum of the row's
-};
-
 void linear_bf16(const LinearArgs& args);
 void linear_compressed(const LinearArgs& args);
-void linear_int(const LinearArgs& args);
+void linear_quantized(const LinearArgs& args);
 void embed_compressed(const Panels& weight, int32_t id, float* out);
-void embed_int(const Panels& weight, int32_t id, float* out);
+void embed_quantized(const Panels& weight, int32_t id, float* out);
 
-// On AMX, with rows in tiles of up to 16. Integers come with their scales, [rows, groups].
-void multiply_on_amx(const LinearArgs& args, const RoundedRows& x, const GroupScale* scales);
+// With rows in tiles of up to 16.
+void multiply_bf16_on_amx(const LinearArgs& args, const RoundedRows& x);
 
 }  // namespace rollserve

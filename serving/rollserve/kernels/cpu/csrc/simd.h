@@ -38,6 +38,7 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef uint8_t ByteVec __attribute__((vector_size(4 * kLanes)));
 
 // 32 bits of a product's operand: one fp32, two bf16 or 16-bit integers, or four bytes.
 typedef uint32_t Word __attribute__((may_alias));
@@ -107,6 +108,55 @@ ALWAYS_INLINE Vec load_fp16(const void* from) {
   const Bits magnitude = (Bits)((Vec)((half & 0x7fff) << 13) * 0x1p112f);
   const Bits not_finite = (Bits)((half & 0x7c00) == 0x7c00) & 0x7f800000;
   return (Vec)(magnitude | not_finite | (half & 0x8000) << 16);
+#endif
+}
+
+// Loads kLanes integers of 8 or 16 bits. On x86, GCC would widen them one by one.
+template <class T>
+ALWAYS_INLINE Ints load_widened(const void* from) {
+#if defined(__AVX512F__)
+  if (sizeof(T) == 2) return (Ints)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from));
+  if (std::is_signed_v<T>) return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
+  return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));
+#elif defined(__AVX2__)
+  if (sizeof(T) == 2) return (Ints)_mm256_cvtepu16_epi32(load<__m128i>(from));
+  const __m128i bytes = _mm_cvtsi64_si128(load<int64_t>(from));
+  return (Ints)(std::is_signed_v<T> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#else
+  typedef T Narrow __attribute__((vector_size(sizeof(T) * kLanes)));
+  return __builtin_convertvector(load<Narrow>(from), Ints);
+#endif
+}
+
+// Replaces each byte, which is under 16, with that entry of a table.
+ALWAYS_INLINE Bits look_up_bytes(const uint8_t* table, Bits indices) {
+#if defined(__AVX512F__)
+  const __m512i entries = _mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table));
+  return (Bits)_mm512_shuffle_epi8(entries, (__m512i)indices);
+#elif defined(__AVX2__)
+  const __m256i entries = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return (Bits)_mm256_shuffle_epi8(entries, (__m256i)indices);
+#elif ON_ARM
+  return (Bits)vqtbl1q_u8(load<uint8x16_t>(table), (uint8x16_t)indices);
+#else
+  ByteVec bytes = (ByteVec)indices;
+  NO_UNROLL for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
+  return (Bits)bytes;
+#endif
+}
+
+// Returns the entries of a table of 16 that each lane's lowest four bits name.
+ALWAYS_INLINE Vec look_up_floats(const float* table, Bits indices) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)indices, load(table));
+#elif defined(__AVX2__)
+  const Vec low = _mm256_permutevar8x32_ps(load(table), (__m256i)indices);
+  const Vec high = _mm256_permutevar8x32_ps(load(table + 8), (__m256i)indices);
+  return _mm256_blendv_ps(low, high, (Vec)(indices << 28));
+#else
+  Vec values;
+  for (int i = 0; i < kLanes; ++i) values[i] = table[indices[i] & 15];
+  return values;
 #endif
 }
 
