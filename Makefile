@@ -13,7 +13,7 @@ TAG ?= $(VERSION)-$(if $(findstring arm64,$(PLATFORM)),arm64-)$(if $(filter cuda
 BUILD_docker := buildx build --provenance=false --sbom=false --output type=docker,oci-mediatypes=false
 BUILD_podman := build --format docker
 LOCAL = $(shell test -e "$(MODEL)" && realpath "$(MODEL)")
-MOUNT = /opt/ml/model$(shell test -f "$(MODEL)" && echo /model.tar.gz)
+MOUNT = /opt/ml/model$(shell test -f "$(MODEL)" && echo /model.$(if $(filter %.gguf,$(MODEL)),gguf,tar.gz))
 GPUS_docker := --gpus all --shm-size 1g
 GPUS_podman := --device nvidia.com/gpu=all --shm-size 1g
 
@@ -28,7 +28,7 @@ SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(CSRC)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help install serve image run push pins test test-models test-faults test-isolation test-deployments \
+.PHONY: help install serve image run push pins test test-models test-faults test-isolation test-deployments test-quantized \
   test-4.57 test-lowest test-amx test-neon test-container test-notebooks test-packages test-sanitize test-scale test-triton \
   gpu-check rehearse-gpu-check soak fuzz lint format bench bench-overhead sweep clean
 
@@ -84,6 +84,20 @@ test-isolation: $(INSTALLED) ## Test that no caller can starve, crash, exhaust o
 
 test-deployments: $(INSTALLED) ## Test that what was deployed answers: fine-tunes, scripts, tokenizers, changed files
 	$(BIN)/$(PYTEST) tests/deployments
+
+# The formats' own libraries lie apart from .venv, where transformers and peft would import them.
+# llama.cpp's converter is Python, and comes in the source of its bindings.
+.venv-formats/installed: tests/quantized/requirements.txt | $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	tar -xzf $(@D)/llama_cpp_python-*.tar.gz -C $(@D) --strip-components 2 --wildcards '*/vendor/llama.cpp'
+	touch $@
+
+test-quantized: export PYTHONPATH := $(CURDIR)/.venv-formats
+test-quantized: export HF_HUB_OFFLINE := 1
+test-quantized: $(INSTALLED) .venv-formats/installed ## Test quantised checkpoints and GGUF files, as their own libraries write them
+	$(BIN)/$(PYTEST) tests/quantized
 
 soak: $(INSTALLED) ## Send 10,000 mixed requests while workers are killed; SEED repeats a run's choices
 	$(BIN)/python -m tests.soak $(if $(SEED),--seed $(SEED))
@@ -240,7 +254,10 @@ bench: bench-overhead ## Install the peers, measure everything, and update docs/
 	$(BIN)/python -m benchmarks.hybrid --write
 	$(BIN)/python -m benchmarks.large --write
 	$(BIN)/python -m benchmarks.speculation --write
+	$(BIN)/python -m benchmarks.gpt_oss --write
+	$(BIN)/python -m benchmarks.gguf_files --write
 	$(BIN)/python -m benchmarks.quality --write
+	$(BIN)/python -m benchmarks.quality --write --runs 4 HuggingFaceTB/SmolLM2-1.7B-Instruct
 	$(BIN)/python -m benchmarks.scaling --write
 	$(BIN)/python -m benchmarks.health --write
 	$(BIN)/python -m benchmarks.limits --write

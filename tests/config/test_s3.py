@@ -54,6 +54,13 @@ def test_a_prefix_over_many_pages_and_not_its_siblings(monkeypatch):
     fetched.assert_not_called()
 
 
+def test_of_gguf_files_only_the_named_one_is_fetched_with_all_its_parts():
+    wanted = {f"m-Q8_0-0000{number}-of-00002.gguf": b"%d" % number for number in (1, 2)}
+    put({f"ggufs/{name}": data for name, data in (wanted | {"m-Q4_0.gguf": b"x"}).items()})
+    deployment = Deployment.locate(f"s3://{BUCKET}/ggufs/m-Q8_0-00001-of-00002.gguf", {})
+    assert contents(deployment.model_dir) == wanted
+
+
 @pytest.mark.parametrize(
     "variables",
     [

@@ -13,6 +13,7 @@ from tests.deployments.test_weight_files import sharded, take_tensors
 from tests.support import tiny
 from tests.support.adapters import save_adapter
 from tests.support.crowd import assert_answers_as
+from tests.support.gguf_files import save_gguf
 from tests.support.server import Server, refusal
 
 COMMIT = "c0ffee" * 6 + "c0ff"
@@ -84,6 +85,22 @@ def test_an_adapter_finds_its_base_whose_shards_have_any_name(hub, tiny_llama, t
     for shard in snapshot.glob("*.safetensors"):
         shard.unlink()
     assert "Cannot fetch team/base" in refusal("team/base", env=hub | {"HF_HUB_OFFLINE": "1"})
+
+
+def test_only_the_gguf_file_that_is_named_is_fetched(hub, tmp_path):
+    repository, plain = tmp_path / "team/tiny-GGUF", tmp_path / "plain"
+    (repository / "Q8_0").mkdir(parents=True)
+    oracle = save_gguf(plain, repository / "Q8_0/tiny-Q8_0.gguf", "Q8_0", split_max_tensors=12)
+    for name in ("a-BF16.gguf", "tiny-UD-Q8_0.gguf", "mmproj-Q8_0.gguf", "config.json"):
+        (repository / name).write_text("not wanted")
+    assert "several GGUF models. It has Q8_0/tiny" in refusal("team/tiny-GGUF", env=hub)
+    for env in (hub, hub | {"HF_HUB_OFFLINE": "1"}):
+        with Server("team/tiny-GGUF:q8_0", "--dtype", "fp32", env=env) as server:
+            assert_answers_as(server, oracle)
+    fetched = (tmp_path / f"cache/models--team--tiny-GGUF/snapshots/{COMMIT}").rglob("*.*")
+    assert sorted(path.name for path in fetched) == [
+        f"tiny-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)
+    ]
 
 
 def test_a_toolkit_script_is_found_on_a_mirror(hub, tiny_llama, tmp_path):

@@ -18,8 +18,8 @@ DROPPED_BIAS = """
     from rollserve.backends.native.weights import Weights
     from dataclasses import replace
     read = Weights.read_linear
-    Weights.read_linear = lambda self, prefix, spec: read(
-        self, prefix, replace(spec, bias=False) if "o_proj" in spec.parts[0].module else spec
+    Weights.read_linear = lambda self, block, spec: read(
+        self, block, replace(spec, bias=False) if "o_proj" in spec.parts[0].module else spec
     )
 """
 MIXED_BLOCKS = """

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from tests.support import tiny
+from tests.support.gguf_files import write_gguf
 from tests.support.server import Server
 from tests.support.variants import LLAMA
 
@@ -17,6 +18,9 @@ SIZES = {
     "num_hidden_layers": 32,
     "vocab_size": 32000,
 }
+
+
+pytestmark = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux's peak")
 
 
 def peak_of_serving(folder):
@@ -31,7 +35,6 @@ def runtime(tiny_llama):
     return peak_of_serving(tiny_llama)[0]
 
 
-@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux's peak memory")
 @pytest.mark.parametrize("form", ["shards", "pickle"])
 def test_the_peak_is_under_1_3_times_the_weights_plus_the_runtime(tmp_path, runtime, form):
     config = transformers.LlamaConfig(**LLAMA | SIZES)
@@ -46,3 +49,12 @@ def test_the_peak_is_under_1_3_times_the_weights_plus_the_runtime(tmp_path, runt
     peak, weights = peak_of_serving(tmp_path)
     assert weights == 2 * model.num_parameters()
     assert peak - runtime < 1.3 * weights, (peak - runtime) / weights
+
+
+def test_a_gguf_files_peak_is_under_1_3_times_its_size_plus_the_runtime(tmp_path, runtime):
+    plain = tiny.save(
+        "llama", tmp_path / "plain", torch.bfloat16, **SIZES | {"intermediate_size": 4096}
+    )
+    write_gguf(plain, file := tmp_path / "model.gguf", "Q8_0")
+    peak, _ = peak_of_serving(file)
+    assert peak - runtime < 1.3 * file.stat().st_size, (peak - runtime) / file.stat().st_size

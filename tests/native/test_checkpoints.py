@@ -90,7 +90,7 @@ def test_a_tied_matrix_under_either_name(tmp_path, names):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "spiral"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"intermediate_size": 99}, r"\[100, 72\]; its config implies \[99, 72\]"),
         ({"attention_bias": True}, "lacks .*k_proj.bias"),
         ({"num_hidden_layers": 1}, "unknown purpose: layers.1."),

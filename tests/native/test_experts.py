@@ -113,11 +113,11 @@ def test_a_fault_after_three_dense_layers_is_caught(tmp_path, monkeypatch, modul
     tensors, read = load_file(folder / "model.safetensors"), Weights.read_linear
     right, wrong = (tensors[f"model.{name}.weight"] for name in (module, in_place_of_it))
 
-    def misread(self, prefix, spec):  # by its values, as a slice numbers its blocks afresh
-        affine, gate = read(self, prefix, spec)
-        if affine.weight[0, 0] == right[0, 0]:
-            affine = affine._replace(weight=wrong[:, : spec.num_inputs])
-        return affine, gate
+    def misread(self, block, spec):  # by its values, as a slice numbers its blocks afresh
+        *others, last = read(self, block, spec)
+        if last.weight[0, 0] == right[0, 0]:
+            last = last._replace(weight=wrong[:, : spec.num_inputs])
+        return [*others, last]
 
     monkeypatch.setattr(Weights, "read_linear", misread)
     assert rungs(info_for(folder))[:2] == [

@@ -5,6 +5,7 @@ from statistics import median
 import numpy as np
 import pytest
 
+from rollserve.backends.native import bit_widths
 from rollserve.config.settings import Settings
 from rollserve.errors import StartupError
 from rollserve.proof.error import relative_error
@@ -16,20 +17,25 @@ PROMPTS = random_prompts([3, 40, 17], tiny.VOCAB_SIZE)
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
-def test_each_family_computes_its_dequantised_weights_whatever_its_company(tmp_path, variant):
+def test_each_family_computes_its_dequantised_weights_whatever_its_company(
+    tmp_path, monkeypatch, variant
+):
+    monkeypatch.setattr(bit_widths, "_NARROW", 0)  # or a tiny model would have no 4-bit matrix
     folder = tiny.save(variant, tmp_path)
     exact = greedy(native_runner(folder, make_ops()), PROMPTS, 1).logits
     errors = {}
     for bits in (8, 4):
         runner = native_runner(folder, make_ops(), bits=bits)
         reference = greedy(native_runner(folder, make_ops("torch"), bits=bits), PROMPTS, 1).logits
+        errors[bits] = list(map(relative_error, reference, exact))
         together = greedy(runner, PROMPTS, 5, every=1, budget=7).logits
         for prompt, logits, expected in zip(PROMPTS, together, reference, strict=True):
-            assert relative_error(logits[:1], expected) < 1e-3
+            # Activations have 16 bits, so they cost about 1/256 of what weights of 8 do. Families
+            # differ tenfold in how much they magnify either.
+            assert relative_error(logits[:1], expected) < max(errors[8]) / 50
             np.testing.assert_array_equal(logits, greedy(runner, [prompt], 5).logits[0])
-        # The median, since rounding can send a token to another expert.
-        errors[bits] = median(map(relative_error, reference, exact))
-    assert 0 < 3 * errors[8] < errors[4]
+    # The median, since rounding can send a token to another expert.
+    assert 0 < 3 * median(errors[8]) < median(errors[4])
 
 
 @pytest.mark.parametrize(
@@ -64,8 +70,8 @@ def test_a_request_that_cannot_be_honoured_is_named(tiny_llama, properties):
     assert "has no effect" in info["warnings"][0]
 
 
-def test_a_checkpoint_that_is_already_quantised_is_declined_by_name(tmp_path):
+def test_a_format_that_we_cannot_read_is_declined_by_name(tmp_path):
     folder = tiny.save("llama", tmp_path)
-    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
-    with pytest.raises(StartupError, match=r"native .* declined: .*gptq"):
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "aqlm"})
+    with pytest.raises(StartupError, match=r"native .* declined: .*aqlm.*or install vLLM"):
         info_for(folder, quantize="int4", rolling_batch="native", fallback=False)

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from rollserve.artifacts.gguf_files import choose_gguf_model, gguf_models_in
 from rollserve.artifacts.hub import WantedWeights, download_model
-from rollserve.artifacts.locate import is_hub_id, stage
+from rollserve.artifacts.locate import gguf_file, is_hub_id, stage
 from rollserve.artifacts.scratch import Scratch
 from rollserve.config.adapters import ADAPTER_CONFIG, stray_adapters
 from rollserve.config.settings import Settings
@@ -17,7 +18,7 @@ _scratch = Scratch()  # for an archive that a handler names; the front unpacks t
 class Sources(NamedTuple):
     """The folders that a model is made of."""
 
-    base: Path
+    base: Path  # or a GGUF file
     adapter: Path | None = None  # a PEFT fine-tune of the base
     tokenizer: Path | None = None  # `option.tokenizer`
 
@@ -63,11 +64,14 @@ def unserved_adapters(settings: Settings, model_dir: Path, sources: Sources) -> 
 
 
 def fetch_model(settings: Settings, model_dir: Path) -> Path:
-    """Returns the folder that `option.model_id` names, or else the model folder."""
+    """Returns the folder or GGUF file that `option.model_id` names, or else the model folder."""
     folder = model_dir
     if settings.model_id:
         folder = _find("option.model_id", settings.model_id, settings.revision, model_dir)
-    if not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
+    folder = _gguf_or(folder)
+    if not any(
+        path.is_file() for path in (folder, folder / "config.json", folder / ADAPTER_CONFIG)
+    ):
         raise StartupError(
             f"There is no config.json in {folder}. Put the output of save_pretrained() there, "
             "or set option.model_id to a Hub id or to the folder with the weights."
@@ -83,7 +87,7 @@ def fetch_tokenizer(settings: Settings, model_dir: Path) -> Path | None:
 
 
 def fetch_draft_model(name: str, revision: str | None, model_dir: Path) -> Path:
-    return _find("option.speculative_draft_model", name, revision, model_dir)
+    return _gguf_or(_find("option.speculative_draft_model", name, revision, model_dir))
 
 
 def fetch_adapter(source: str) -> Path:
@@ -100,11 +104,22 @@ def _find(
     """Returns the local folder for a path, an archive, an S3 URI or a Hub id that `key` gave."""
     if folder := stage(name, base, _scratch):
         return folder
+    if weights == "all" and (file := gguf_file(name, base)):
+        return file
     if not is_hub_id(name):
         raise StartupError(
             f"{key}={name!r} is not a Hub id (owner/name), and there is no folder {base / name}."
         )
     return download_model(name, revision, weights)
+
+
+def _gguf_or(folder: Path) -> Path:
+    """Returns a folder's GGUF model, if it has no other kind; and else the folder."""
+    models = gguf_models_in(folder)
+    if not models or has_weights(folder) or (folder / ADAPTER_CONFIG).is_file():
+        return folder
+    remedy = "Name one: give its path, or set option.model_id to it."
+    return folder / choose_gguf_model(models, None, str(folder), remedy)
 
 
 def has_weights(folder: Path) -> bool:
@@ -121,8 +136,8 @@ def _fetch_base(adapter: Path) -> Path:
         config = read_json(adapter / ADAPTER_CONFIG)
         if not config.get(key):
             raise StartupError(f"Its {ADAPTER_CONFIG} has no {key}.")
-        base = _find(key, str(config[key]), config.get("revision"), adapter)
-        if (base / ADAPTER_CONFIG).is_file() or not has_weights(base):
+        base = _gguf_or(_find(key, str(config[key]), config.get("revision"), adapter))
+        if (base / ADAPTER_CONFIG).is_file() or not (base.is_file() or has_weights(base)):
             raise StartupError(f"Its {key}, {config[key]}, is not a whole model.")
     except StartupError as error:
         raise StartupError(

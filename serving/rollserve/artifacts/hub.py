@@ -17,6 +17,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from tqdm.auto import tqdm
 
+from rollserve.artifacts.gguf_files import choose_gguf_model, gguf_models_among, parts_of
 from rollserve.config.adapters import ADAPTER_CONFIG
 from rollserve.errors import StartupError
 from rollserve.files import read_json
@@ -43,10 +44,16 @@ _OTHER_FRAMEWORKS = [
 ]  # fmt: skip
 
 
-def download_model(repo_id: str, revision: str | None, weights: WantedWeights = "all") -> Path:
-    """Fetches a repository's small files and one copy of its weights, and returns their folder."""
+def download_model(name: str, revision: str | None, weights: WantedWeights = "all") -> Path:
+    """Fetches a repository's small files and one copy of its weights, and returns their folder.
+
+    Of `REPO:QUANT`, or a repository that has only GGUF files, it fetches one and returns that.
+    """
+    repo_id, _, quant = name.partition(":")
     with _explaining_failure(repo_id, revision):
         snapshot = _Snapshot(repo_id, revision)
+        if weights == "all" and (quant or _has_only_gguf(snapshot.files)):
+            return _download_gguf(snapshot, repo_id, quant)
         files = snapshot.files - _matching(snapshot.files, _TRAINING_LOGS)
         snapshot.fetch(_matching(files, _SMALL_FILES) - _matching(files, [_SUBFOLDERS]))
         wanted = [name for name in files if _NAMED_TEMPLATE.fullmatch(name)]
@@ -60,6 +67,25 @@ def download_model(repo_id: str, revision: str | None, weights: WantedWeights = 
         snapshot.fetch(wanted)
         snapshot.save_ref()
         return snapshot.folder
+
+
+def _has_only_gguf(files: Collection[str]) -> bool:
+    others = _matching(files, ["*.safetensors", "pytorch_model*.bin", ADAPTER_CONFIG])
+    return bool(gguf_models_among(files)) and not others
+
+
+def _download_gguf(snapshot: "_Snapshot", repo_id: str, quant: str) -> Path:
+    models, remedy = gguf_models_among(snapshot.files), f"Choose one, as in {repo_id}:Q4_K_M."
+    try:
+        chosen = choose_gguf_model(models, quant, repo_id, remedy)
+    except StartupError:
+        if snapshot.hub_error:  # so the list is only the cache's
+            raise snapshot.hub_error from None
+        raise
+    snapshot.locate_by(chosen)
+    snapshot.fetch(parts_of(chosen))
+    snapshot.save_ref()
+    return snapshot.folder / chosen
 
 
 def download_repository(repo_id: str, revision: str | None) -> Path:
@@ -98,20 +124,31 @@ class _Snapshot:
         logger.info("Fetching %s from the Hugging Face Hub, or from its cache", repo_id)
         self._repo_id, self._revision = repo_id, revision or "main"
         self.hub_error: Exception | None = None
+        self._folder: Path | None = None
         try:
             info = huggingface_hub.model_info(repo_id, revision=revision, timeout=_LIST_SECONDS)
         except errors.RevisionNotFoundError:
             raise
         except Exception as error:
             self.hub_error = error
-            self.folder = _cached_folder(repo_id, revision, error)
+            self._folder = _cached_folder(repo_id, revision, error)
             paths = (path for path in self.folder.rglob("*") if path.is_file())
             self.files = {str(path.relative_to(self.folder)) for path in paths}
             return
         self.files = {sibling.rfilename for sibling in info.siblings or ()}
-        # All go by the commit, in case the branch moves meanwhile.
-        first = min(self.files, key=lambda name: (not name.endswith("config.json"), len(name)))
-        self.folder = self._download(first, info.sha).parents[first.count("/")]
+        self._commit = info.sha  # by which all are fetched, in case the branch moves meanwhile
+
+    @property
+    def folder(self) -> Path:
+        return self._folder or self.locate_by(
+            min(self.files, key=lambda name: (not name.endswith("config.json"), len(name)))
+        )
+
+    def locate_by(self, name: str) -> Path:
+        """Finds the folder by downloading one of its files, unless it is known."""
+        if self._folder is None:
+            self._folder = self._download(name, self._commit).parents[name.count("/")]
+        return self._folder
 
     def save_ref(self) -> None:
         """Points the branch at this commit in the cache, for a later start with no network.

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from rollserve.artifacts.archive import is_archive, unpack
+from rollserve.artifacts.gguf_files import gguf_models_in, is_gguf
 from rollserve.artifacts.hub_scripts import fetch_script
 from rollserve.artifacts.scratch import Scratch
 from rollserve.config import SAGEMAKER_MODEL_DIR
@@ -21,11 +22,23 @@ from rollserve.errors import StartupError
 
 MARKS_OF_A_MODEL = (PROPERTIES_FILE, "model.py", "config.json", ADAPTER_CONFIG, MANIFEST)
 _HANDLERS_FILES = (PROPERTIES_FILE, "model.py", MANIFEST)
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_ID = re.compile(
+    r"\w[\w.-]*(/\w[\w.-]*(:[\w.-]+)?)?"
+)  # after a colon, a GGUF file's quantisation
 
 
 def is_hub_id(name: str) -> bool:
-    return _HUB_ID.fullmatch(name) is not None and not is_archive(name)
+    return _HUB_ID.fullmatch(name) is not None and not (is_archive(name) or _is_gguf_path(name))
+
+
+def _is_gguf_path(name: str) -> bool:
+    return is_gguf(name) and ":" not in name
+
+
+def gguf_file(name: str, base: Path) -> Path | None:
+    """Returns the path of a local GGUF file, if that is what the name is."""
+    path = base / Path(name).expanduser()
+    return path.absolute() if is_gguf(name) and path.is_file() else None
 
 
 def is_s3(name: str) -> bool:
@@ -55,7 +68,9 @@ class Deployment:
                 model_dir = Path.cwd()
         else:
             model_dir = stage(target, Path.cwd(), scratch)
-            if model_dir is None:
+            if file := gguf_file(target, Path.cwd()):
+                flags = {**flags, "model_id": str(file)}
+            elif model_dir is None:
                 if not is_hub_id(target):
                     raise StartupError(
                         f"{target} does not exist, and is not a Hub id (owner/name)."
@@ -121,6 +136,7 @@ def _may_have_a_script(model_id: str, model_dir: Path | None, configuration: Con
     properties = configuration.properties
     return (
         is_hub_id(model_id)
+        and ":" not in model_id
         and {"HF_MODEL_ID", "HF_TASK"} <= {entry.source for entry in properties.values()}
         and properties.keys().isdisjoint(("entryPoint", "engine", "rolling_batch", "async_mode"))
         and configuration.settings().profile != "tgi"
@@ -139,8 +155,10 @@ def stage(source: str, base: Path, scratch: Scratch) -> Path | None:
         return _unwrap(path.resolve(), scratch)
     if path.is_file() and is_archive(source):
         return descend(_unpacked(path, scratch))
-    if path.exists():
-        raise StartupError(f"{source} is a file. Give the model's folder, or a .tar.gz of it.")
+    if path.exists() and not is_gguf(source):
+        raise StartupError(
+            f"{source} is a file. Give the model's folder, a .tar.gz of it, or a .gguf file."
+        )
     return None
 
 
@@ -185,7 +203,7 @@ def holds_a_model(folder: Path | None) -> bool:
     """Whether a folder has weights, properties, a handler or a toolkit script at its top."""
     if folder is None:
         return False
-    if any((folder / name).exists() for name in MARKS_OF_A_MODEL):
+    if any((folder / name).exists() for name in MARKS_OF_A_MODEL) or gguf_models_in(folder):
         return True
     code = folder / "code"  # which LMI's examples pack, and is then itself the model's folder
     return script_in(folder) is not None and not (
@@ -200,6 +218,6 @@ def why_not_a_model(folder: Path) -> str:
         return f"{folder} holds several models: {', '.join(d.name for d in several)}. Give one."
     return (
         f"Nothing to serve in {folder}. Give a Hub id, or a folder with one of "
-        f"{', '.join(MARKS_OF_A_MODEL)}, {SCRIPT} or the script that SAGEMAKER_PROGRAM names; "
-        "or set HF_MODEL_ID."
+        f"{', '.join(MARKS_OF_A_MODEL)}, a .gguf file, {SCRIPT} or the script that "
+        "SAGEMAKER_PROGRAM names; or set HF_MODEL_ID."
     )

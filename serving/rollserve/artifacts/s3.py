@@ -16,6 +16,7 @@ from filelock import FileLock
 from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError
 
 from rollserve.artifacts.archive import is_archive, unpack
+from rollserve.artifacts.gguf_files import is_gguf, parts_of
 from rollserve.errors import StartupError
 from rollserve.logs import ProgressLog
 from rollserve.resources import format_bytes
@@ -106,10 +107,13 @@ def _cache() -> Path:
 
 
 def _list(client: Any, bucket: str, key: str) -> list[_Object]:
-    """Returns the archive that a key names, or the objects under it as a prefix."""
-    if is_archive(key):
-        head = client.head_object(Bucket=bucket, Key=key)
-        return [_Object(PurePosixPath(key).name, key, head["ContentLength"], head["ETag"])]
+    """Returns the archive or GGUF file that a key names, or the objects under it as a prefix."""
+    if is_archive(key) or is_gguf(key):
+        heads = {part: client.head_object(Bucket=bucket, Key=part) for part in parts_of(key)}
+        return [
+            _Object(PurePosixPath(part).name, part, head["ContentLength"], head["ETag"])
+            for part, head in heads.items()
+        ]
     # With the slash, or `model` would match `model-v2` too.
     prefix = key.removesuffix("/") + "/" if key else ""
     pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollserve.errors import StartupError
 
+_WEIGHTS = ("weight", "weight_packed", "_blocks", "_scales")  # and not masks or zero points
 _FEWEST_ZEROS = 32  # a pruned matrix may end in a few by chance
 
 
@@ -24,7 +25,7 @@ def refuse_zero_tail(file: Path, last_first: Iterable[tuple[str, Tensor]]) -> No
     num_matrices = 0
     for name, tensor in last_first:
         num_zeros = _trailing_zeros(tensor.flatten())
-        if name.endswith("weight") and tensor.is_floating_point() and num_zeros >= _FEWEST_ZEROS:
+        if name.endswith(_WEIGHTS) and tensor.ndim and num_zeros >= _FEWEST_ZEROS:
             num_matrices += tensor.ndim > 1
             if num_zeros % tensor.shape[-1] or num_matrices > 1:
                 raise StartupError(

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from rollserve.artifacts.gguf_files import gguf_models_in
 from rollserve.artifacts.locate import MARKS_OF_A_MODEL, Deployment
 from rollserve.config.entry_point import script_in
 from rollserve.config.sources import PROPERTIES_FILE
@@ -74,6 +75,7 @@ def _layout(deployment: Deployment) -> Iterator[Finding]:
         return
     names = sorted(path.name for path in folder.iterdir())
     ours = [name for name in (*MARKS_OF_A_MODEL, "requirements.txt") if name in names]
+    ours += gguf_models_in(folder)
     yield Finding("layout", "ok", f"{folder.name}/ has {', '.join(ours) or 'no files of ours'}")
     if PROPERTIES_FILE not in names:
         for name in difflib.get_close_matches(PROPERTIES_FILE, names, n=1, cutoff=0.8):

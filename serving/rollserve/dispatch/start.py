@@ -181,6 +181,9 @@ def _select_for_generation(context: LoadContext, prefer_native: bool) -> Proved:
     if proved.bits:
         report.quantize = f"int{proved.bits}"
         logger.info("%s gives rollserve's own %s weights", settings.quantized_by, report.quantize)
+    elif attempt.backend == "native" and (kinds := context.checkpoint.quantized_kinds):
+        report.quantize = ", ".join(kinds)
+        logger.info("The weights are served as they are stored, in %s", report.quantize)
     for warning in _shortcomings(context, proved, attempt):
         report.warn(warning)
     logger.info(
@@ -263,10 +266,8 @@ def _shortcomings(context: LoadContext, proved: Proved, attempt: Attempt) -> Ite
         yield "engine=DeepSpeed is served as MPI, since DeepSpeed is not installed."
     if (settings.tensor_parallel_degree or 1) > proved.tp_size:
         yield "option.tensor_parallel_degree has no effect on the transformers backend."
-    if settings.bits and not proved.bits:
-        yield f"{settings.quantized_by} has no effect: it needs the native backend's own kernels."
-    if not settings.bits and settings.quantize != "none" and attempt.backend != "vllm":
-        yield f"option.quantize={settings.quantize} has no effect. Use int8 or int4."
+    if reason := _why_not_quantized(context, proved, attempt):
+        yield f"{settings.quantized_by} has no effect{reason}."
     if attempt.batching == "uncached":
         yield "The model is served with no cache, so each token costs as much as all before it."
     if len(tokenizer.pretrained) > proved.vocab_size:
@@ -274,3 +275,17 @@ def _shortcomings(context: LoadContext, proved: Proved, attempt: Attempt) -> Ite
             f"The tokenizer has {len(tokenizer.pretrained)} tokens and the model only "
             f"{proved.vocab_size}, so a prompt with one of the last is refused."
         )
+
+
+def _why_not_quantized(context: LoadContext, proved: Proved, attempt: Attempt) -> str | None:
+    """Returns the end of a warning, if the settings ask for low bits that they do not get."""
+    settings, checkpoint = context.settings, context.checkpoint
+    if proved.bits or not (settings.bits or settings.quantize != "none"):
+        return None
+    if not settings.bits:  # it names a checkpoint's format, as other servers need
+        is_honoured = checkpoint.quantized_by or attempt.backend == "vllm"
+        return None if is_honoured else ". Use int8 or int4"
+    if not checkpoint.quantized_kinds:
+        return ": it needs the native backend's own kernels"
+    is_its_own_name = settings.quantize.startswith(str(checkpoint.quantized_by))
+    return None if is_its_own_name else ": weights that are already quantised are not rounded again"

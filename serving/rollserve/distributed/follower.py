@@ -32,6 +32,7 @@ from rollserve.loading.deployed import Deployed
 from rollserve.loading.hardware import Hardware
 from rollserve.logs import configure_logging
 from rollserve.weights.checkpoint import Checkpoint
+from rollserve.weights.decoded import open_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +145,7 @@ class _Follower:
         """Opens rank 0's folder or, on another host, fetches the same model."""
         theirs = Path(runner_config.folder)
         if self._model_dir is None:
-            return Checkpoint(theirs)
+            return open_checkpoint(theirs)
         settings = self._settings
         if theirs.parent.name == "snapshots":  # in the Hub's cache, under its commit
             settings = settings.model_copy(update={"revision": theirs.name})

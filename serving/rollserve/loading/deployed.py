@@ -4,11 +4,12 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, MutableMapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import mkdtemp
 
 from rollserve.artifacts.fetch import Sources
+from rollserve.artifacts.gguf_files import parts_of
 from rollserve.artifacts.scratch import Scratch
 from rollserve.backends.damage import refuse_zero_tail
 from rollserve.backends.native.families import spec_of
@@ -29,6 +30,7 @@ from rollserve.errors import StartupError
 from rollserve.files import read_json
 from rollserve.resources import visible_gpus
 from rollserve.weights.checkpoint import Checkpoint
+from rollserve.weights.decoded import decoded_if_possible, open_checkpoint
 
 _scratch = Scratch()
 # Not every file in the folder, since a handler may keep its own there.
@@ -39,13 +41,18 @@ _MODEL_FILES = re.compile(
 
 def fingerprint_files(sources: Sources) -> str:
     """Returns a digest that changes whenever one of the model's files is written to or replaced."""
-    files = (file for folder in sources if folder for file in sorted(folder.glob("*")))
     marks = []
-    for file in files:
-        if _MODEL_FILES.fullmatch(file.name) and file.is_file():
+    for file in (file for source in sources if source for file in _model_files(source)):
+        if file.is_file():
             stat = file.stat()
             marks.append((file.name, stat.st_size, stat.st_mtime_ns, stat.st_ino))
     return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
+
+
+def _model_files(source: Path) -> list[Path]:
+    if source.is_dir():
+        return sorted(file for file in source.glob("*") if _MODEL_FILES.fullmatch(file.name))
+    return [source.with_name(name) for name in parts_of(source.name)]
 
 
 class Deployed:
@@ -62,18 +69,22 @@ class Deployed:
     @cached_property
     def base(self) -> Checkpoint:
         """The checkpoint without the adapter's weights, but with its tokenizer and configs."""
-        stored = Checkpoint(self.sources.base)
+        folder, adapter, tokenizer = self.sources
+        if folder.is_file():
+            from rollserve.loading.gguf import write_gguf_folder  # which few models need
+
+            folder = self._folder("gguf", partial(write_gguf_folder, folder, tokenizer is None))
+        stored = Checkpoint(folder)
         for file in stored.files:
             own = [name for name, entry in stored.entries.items() if entry.file == file]
             refuse_zero_tail(file, ((name, stored.read(name)) for name in reversed(own)))
         config = plain_config(override_config(stored.config, self._settings))
-        _, adapter, tokenizer = self.sources
         overlays = [files_in(adapter)] if adapter else []
         if tokenizer:
             overlays.append(tokenizer_in(tokenizer))
         is_standard = config == stored.config and stored.is_indexed and not needs_rewriting(stored)
         if is_standard and not overlays:
-            return stored
+            return decoded_if_possible(stored)
         return self._prepare("base", lambda into: write_folder(into, stored, config, overlays))
 
     @cached_property
@@ -103,8 +114,15 @@ class Deployed:
         try:
             spec = spec_of(base.config)
             updates, saved = for_model(read_adapter(adapter), spec)
-        except StartupError:  # then peft merges it, or says why it cannot
+        except StartupError as error:  # then peft merges it, or says why it cannot
+            if base.quantized_by:
+                raise StartupError(
+                    f"Cannot serve the adapter in {adapter} on a quantised base: {error}\n"
+                    "Set option.model_id to the unquantised base, into which it can be merged."
+                ) from None
             return None
+        if base.quantized_by:  # into which nothing can be merged
+            return adapter
         # An adapter that skips layers may be for a smaller model. peft can tell from its config.
         blocks = tuple(map(spec.block_name, range(len(spec.blocks))))
         has_every_block = all(any(name.startswith(block) for name in updates) for block in blocks)
@@ -113,9 +131,12 @@ class Deployed:
         return adapter if has_every_block and has_only_blocks else None
 
     def _prepare(self, name: str, write: Callable[[Path], None]) -> Checkpoint:
+        return open_checkpoint(self._folder(name, write))
+
+    def _folder(self, name: str, write: Callable[[Path], None]) -> Path:
         """Has `write` fill a temporary folder, unless an earlier worker has left one."""
         if not (name in self._prepared and Path(self._prepared[name]).is_dir()):
             folder = Path(mkdtemp(prefix=f"{name}-", dir=_scratch.path))
             write(folder)
             self._prepared[name] = str(folder)
-        return Checkpoint(Path(self._prepared[name]))
+        return Path(self._prepared[name])

@@ -60,7 +60,7 @@ def merge_adapter(base: Checkpoint, adapter: Path, trust_remote_code: bool, into
     is_own = trust_remote_code and own_class_name(base.config) is not None
     try:
         if base.quantized_by:
-            raise StartupError(f"the base is quantised by {base.quantized_by}")
+            raise StartupError(f"it has to be merged, and the base is in {base.quantized_by}")
         if config.get("num_virtual_tokens"):
             raise StartupError(f"{config['peft_type']} adds to the prompt, and not to the weights")
         loaders = _loaders(base, config, _labels(adapter, shapes), dtype, is_own)

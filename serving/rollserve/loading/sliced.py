@@ -13,7 +13,8 @@ from rollserve.backends.native.layers.weight_specs import LinearSpec
 from rollserve.backends.native.shard import WHOLE
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.weights.checkpoint import Checkpoint, Entry
-from rollserve.weights.matrix import Shape
+from rollserve.weights.decoded import decoded
+from rollserve.weights.matrix import Shape, StoredMatrix
 
 VOCAB_SIZE = 512  # a large model's embedding would outweigh all the rest of the slice
 EXPERT_SIZE = 32  # hidden units. One of DeepSeek V3's layers would take 45 GB in fp32
@@ -50,6 +51,7 @@ class SlicedCheckpoint(Checkpoint):
         self.folder = whole.folder
         self.arguments = dict(config), list(indices)  # with which another rank makes the same slice
         self.config = with_blocks(config, indices)
+        self.config.pop("quantization_config", None)  # as `read` gives transformers plain tensors
         self.config |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
         self.config["vocab_size"] = min(spec.vocab_size, VOCAB_SIZE)
         if "vocab_size_per_layer_input" in config:
@@ -58,7 +60,7 @@ class SlicedCheckpoint(Checkpoint):
         if family and (key := family.expert_size_key) and config.get(key):
             self.config[key] = min(config[key], EXPERT_SIZE)
         self.spec = spec_of(self.config)
-        self._whole = whole
+        self._whole = whole = decoded(whole)
         self._stored_names = dict(_kept_tensors(whole, spec, indices))
 
     @cached_property
@@ -67,13 +69,22 @@ class SlicedCheckpoint(Checkpoint):
         entries = {name: self._whole.entries[stored] for name, stored in self._stored_names.items()}
         shapes = dict(_linear_shapes(self.spec))
         for name, source in self.spec.sources(entries).items():
-            if name in shapes:
+            if name not in shapes and name.removesuffix("bias") + "weight" in shapes:
+                del entries[source.stored_name]  # AutoGPTQ's zeros, as `Weights` has made sure
+            elif name in shapes:
                 entry = entries[source.stored_name]
                 shape = source.stored_shape_for(shapes[name], entry.shape)
                 entries[source.stored_name] = entry._replace(shape=shape)
         return entries
 
+    @cached_property
+    def matrices(self) -> dict[str, StoredMatrix]:  # type: ignore[override]
+        whole, names = self._whole.matrices, self._stored_names.items()
+        return {n: whole[old].cut_to(self.entries[n].shape) for n, old in names if old in whole}
+
     def read(self, name: str) -> Tensor:
+        if name in self.matrices:
+            return self.matrices[name].parameter()
         whole = self._whole.read(self._stored_names[name])
         return whole[tuple(map(slice, self.entries[name].shape))]
 
@@ -86,7 +97,8 @@ def _linear_shapes(spec: ModelSpec) -> Iterator[tuple[str, Shape]]:
             for module, shape in linear.shapes.items():
                 is_transposed = prefix and spec.transposed
                 yield f"{prefix}{module}.weight", shape[::-1] if is_transposed else shape
-                yield f"{prefix}{module}.bias", shape[:1]
+                if linear.bias:
+                    yield f"{prefix}{module}.bias", shape[:1]
 
 
 def _kept_tensors(

@@ -1,5 +1,6 @@
 """Loads a checkpoint's tokenizer and its chat template."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,11 @@ from rollserve.weights.checkpoint import Checkpoint
 def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
     """Loads the tokenizer by AutoTokenizer, or raises StartupError with the remedy."""
     folder, remedy = checkpoint.folder, "Save the model's tokenizer there with save_pretrained()."
-    try:
-        # Given no config, transformers would read it, and stop at one that needs remote code.
-        config = library_config(ReferenceConfig(reference_config_of(checkpoint.config).config))
-    except Exception:
-        config = transformers.PretrainedConfig()
+    # Given no config, transformers would read it, and stop at one that needs remote code.
+    config = transformers.PretrainedConfig()
+    if checkpoint.quantized_by != "gguf":  # whose rules a model type's own class would replace
+        with suppress(Exception):
+            config = library_config(ReferenceConfig(reference_config_of(checkpoint.config).config))
     try:
         pretrained = transformers.AutoTokenizer.from_pretrained(
             folder,

@@ -13,9 +13,13 @@ def tolerance(dtype: torch.dtype) -> float:
 
 def divergence(actual: Logits, expected: Logits) -> float:
     """Returns the mean KL divergence of the rows' probabilities from the expected, in nats."""
-    ours, theirs = (torch.tensor(rows).double().log_softmax(-1) for rows in (actual, expected))
-    terms = torch.where(theirs.exp() > 0, theirs.exp() * (theirs - ours), 0)
-    return float(terms.sum(-1).mean().nan_to_num(np.inf, np.inf))
+
+    def of_row(*both: Logits) -> torch.Tensor:  # one at a time, as a vocabulary may be large
+        ours, theirs = (torch.tensor(row).double().log_softmax(-1) for row in both)
+        return torch.where(theirs.exp() > 0, theirs.exp() * (theirs - ours), 0).sum()
+
+    rows = [of_row(*both) for both in zip(actual, expected, strict=True)]
+    return float(torch.stack(rows).mean().nan_to_num(np.inf, np.inf))
 
 
 def relative_error(actual: Logits, expected: Logits) -> float:

@@ -10,8 +10,9 @@ from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec
 from rollserve.backends.native.shard import WHOLE
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.backends.native.weights import Weights
-from rollserve.kernels.base import Affine, Linear, NormParams, Ops, Rows
+from rollserve.kernels.base import Affine, Linear, NormParams, Ops, QuantizedAffine, Rows
 from rollserve.kernels.cpu.ops import CpuOps
+from rollserve.kernels.quantized_matrix import QuantizedMatrix
 from rollserve.kernels.torch_ops import TorchOps
 from rollserve.proof.error import relative_error
 
@@ -58,12 +59,15 @@ _Check = Callable[[_Synthetic], list[Rows]]
 
 def kernel_errors(spec: ModelSpec, ops: Ops, weights: Weights) -> Iterator[tuple[str, float]]:
     """Yields each op's name and error. A quantised linear's reference is dequantised."""
-    reference = TorchOps(torch.device("cpu"), rotates_int8=isinstance(ops, CpuOps))
+    reference = TorchOps(torch.device("cpu"), rotates=isinstance(ops, CpuOps))
 
     def outputs(check: _Check, of: Ops) -> list[torch.Tensor]:
         return [of.tensor(rows).float().cpu() for rows in check(_Synthetic(of, ops, weights))]
 
-    for name, checks in _checks(spec).items():
+    all_checks = _checks(spec)
+    for (kind, _), sample in weights.samples.items():
+        all_checks[f"linear on {kind}"].append(partial(_run_stored, sample))
+    for name, checks in all_checks.items():
         errors = [
             relative_error(ours.numpy(), expected.numpy())
             for check in checks
@@ -72,7 +76,7 @@ def kernel_errors(spec: ModelSpec, ops: Ops, weights: Weights) -> Iterator[tuple
         yield name, max(errors)
 
 
-def _checks(spec: ModelSpec) -> dict[str, list[_Check]]:
+def _checks(spec: ModelSpec) -> defaultdict[str, list[_Check]]:
     """Returns, by op name, a check for each distinct way in which the model uses that op."""
     checks: defaultdict[str, list[_Check]] = defaultdict(list)
     checks["linear"].append(partial(_run_head, spec.head.linear))
@@ -94,7 +98,7 @@ def _checks(spec: ModelSpec) -> dict[str, list[_Check]]:
 
 def _run_head(spec: LinearSpec, synthetic: _Synthetic) -> list[Rows]:
     ops, height, width = synthetic.ops, min(spec.num_outputs, _MAX_OUTPUTS), spec.num_inputs
-    head = ops.linear(synthetic.affine(height, width), bits=synthetic.weights.vocabulary_bits)
+    head = ops.linear(synthetic.affine(height, width), bits=synthetic.weights.head_bits)
     logits = [ops.logits(head, synthetic.inputs(count, width)) for count in _NUM_ROWS]
     return [head.embed(synthetic.indices(0, height - 1)), *map(ops.rows, logits)]
 
@@ -109,6 +113,12 @@ def _run_linear(spec: LinearSpec, synthetic: _Synthetic) -> list[Rows]:
     lora_delta = ops.zeros(3, num_sums)
     ops.scatter(synthetic.inputs(2, num_sums), synthetic.indices(2, 0), lora_delta)
     return [*outputs, op(synthetic.inputs(3, width), None, lora_delta)]
+
+
+def _run_stored(sample: QuantizedMatrix, synthetic: _Synthetic) -> list[Rows]:
+    op = synthetic.ops.linear(QuantizedAffine(sample))
+    outputs = [op(synthetic.inputs(count, sample.num_inputs)) for count in _NUM_ROWS]
+    return [*outputs, op.embed(synthetic.indices(0, len(sample) - 1))]
 
 
 def _run_norm(spec: NormSpec, synthetic: _Synthetic) -> list[Rows]:

@@ -43,7 +43,7 @@ def choose_mixed_kernels(
     for name in instruction_sets():
         ops = CpuOps(name, num_threads=1)  # which is the steadiest to time
         ops.mixed_precision = True
-        if instruction := ops.mixed_instruction(weights.dtype, weights.bits):
+        if instruction := ops.mixed_instruction(weights.dtype, weights.product_bits):
             by_instruction.setdefault(instruction, ops)
     full = "full precision", CpuOps(instruction_sets()[0], num_threads=1)
     for (instruction, ops), (rival, its_ops) in pairwise([*by_instruction.items(), full]):
@@ -83,7 +83,9 @@ def prove_divergence(
 
 def _product(ops: CpuOps, weights: Weights) -> Callable[[], object]:
     """Returns a function that runs one linear layer on a prefill's worth of rows."""
-    linear = ops.linear(Affine(torch.ones(256, 2048, dtype=weights.dtype)), bits=weights.bits)
+    linear = ops.linear(
+        Affine(torch.ones(256, 2048, dtype=weights.dtype)), bits=weights.product_bits
+    )
     x = ops.rows(torch.ones(96, 2048))
     return lambda: ops.tensor(linear(x))
 

@@ -25,7 +25,8 @@ from rollserve.proof.error import relative_error
 from rollserve.proof.probes import Probe
 
 # Of the scores' standard deviation. In fp32, rounding moves them by about a hundredth of this.
-_MIN_MARGIN = 1e-4
+# Quantised weights meet activations of 16 bits, which move them thirty times as far.
+_MIN_MARGIN, _MIN_QUANTIZED_MARGIN = 1e-4, 1e-3
 _MAX_ROUNDS = 64
 _PROMPT_LENGTH = 10  # which crosses a slice's window
 # A token that is routed otherwise also moves later ones a little, through its keys and values.
@@ -76,10 +77,11 @@ def _without_near_ties(tokens: list[int], checkpoint: SlicedCheckpoint) -> list[
     runner = NativeRunner(Model(spec, Weights(checkpoint, spec), ops, count))
     runner.allocate([CacheGroup(len(blocks), kind) for kind in runner.bytes_per_block])
     tables = [blocks] * len(runner.cache_groups)
+    min_margin = _MIN_QUANTIZED_MARGIN if checkpoint.quantized_kinds else _MIN_MARGIN
     for _ in range(_MAX_ROUNDS):
         ops.margins.clear()
         runner.run([Chunk("", tokens, 0, count, tables, samples=True, num_scored=count - 1)])
-        is_tied = (torch.stack(ops.margins) < _MIN_MARGIN).any(0).tolist()
+        is_tied = (torch.stack(ops.margins) < min_margin).any(0).tolist()
         if not any(is_tied):
             break
         tokens = [(i + tied) % spec.vocab_size for i, tied in zip(tokens, is_tied, strict=True)]

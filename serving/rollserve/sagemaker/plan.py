@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollserve.artifacts.archive import is_archive
+from rollserve.artifacts.gguf_files import is_gguf
 from rollserve.artifacts.locate import is_hub_id, is_s3
 from rollserve.config.sources import Configuration
 from rollserve.errors import ToolError
@@ -49,6 +50,7 @@ class Plan:
         if self.local and not self.bucket:
             raise ToolError(f"{self.model} must be uploaded. Say where, with --bucket.")
         is_file = self.local.is_file() if self.local else is_archive(self.model)
+        is_file = is_file or (is_s3(self.model) and is_gguf(self.model))
         if is_file and not self.model.endswith((".tar.gz", ".tgz")):
             raise ToolError(f"{self.model} is not a .tar.gz. Give one, or the model's folder.")
         if not (self.local or is_s3(self.model) or is_hub_id(self.model)):

@@ -16,8 +16,13 @@ from torch import Tensor
 
 from rollserve.errors import StartupError, some
 from rollserve.files import read_json, reading
+from rollserve.kernels.quantized_matrix import FP8, dense
+from rollserve.weights.matrix import StoredMatrix
 
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = _FLOATS | {"F8_E4M3": FP8, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8}
+# Where some tools put what others put in the config's `quantization_config`.
+_QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _NESTED_UNDER = ("state_dict", "model_state_dict", "module", "model")  # in trainers' own pickles
 
@@ -27,13 +32,19 @@ class Entry(NamedTuple):
 
     file: Path
     shape: tuple[int, ...]
-    dtype: torch.dtype | None  # None unless it is a floating-point type of 16 bits or more
+    stored_dtype: torch.dtype | None  # None if no format that we read has it
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """Its type, if that is floating-point of 16 bits or more."""
+        return self.stored_dtype if self.stored_dtype in _FLOATS.values() else None
 
 
 class Checkpoint:
     """A model folder. Its tensors are listed on first use, and read one at a time."""
 
     is_view = False  # true of a subclass whose tensors are not just those in its folder
+    matrices: Mapping[str, StoredMatrix] = {}  # of a view: the entries that a format stores
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -79,17 +90,35 @@ class Checkpoint:
         shapes = [self.entries[name].shape for name in names]
         digest = hashlib.sha256(json.dumps([self.config, names, shapes], sort_keys=True).encode())
         for name in [name for name in names if len(self.entries[name].shape) == 2][-8:]:
-            digest.update(self.read(name)[0].float().numpy().tobytes())
+            matrix = self.matrices.get(name)
+            row = dense(matrix.first_rows(1)) if matrix else self.read(name)[0]
+            digest.update(row.float().numpy().tobytes())
         return digest.hexdigest()
 
     @property
     def takes_images(self) -> bool:
         return "vision_config" in self.config
 
+    @cached_property
+    def quantization(self) -> dict[str, Any]:
+        """The settings of the format that its matrices are in. Plain ones have none."""
+        configs = self.config, self.config.get("text_config") or {}
+        given: Any = next(filter(None, (own.get("quantization_config") for own in configs)), {})
+        settings = given if isinstance(given, dict) else {"quant_method": given}
+        for name, method in _QUANTIZATION_FILES.items():
+            if "quant_method" not in settings and (self.folder / name).exists():
+                settings = {"quant_method": method} | read_json(self.folder / name) | settings
+        return settings
+
     @property
     def quantized_by(self) -> str | None:
-        settings = self.config.get("quantization_config")
+        settings = self.quantization
         return str(settings.get("quant_method", "an unnamed method")) if settings else None
+
+    @property
+    def quantized_kinds(self) -> list[str]:
+        """The kinds of its quantised matrices, such as Q4_K. Only a view has any."""
+        return sorted({matrix.kind for matrix in self.matrices.values() if not matrix.dtype})
 
     def read(self, name: str) -> Tensor:
         # The file is mapped afresh for each tensor, so pages already copied leave our memory.
@@ -155,8 +184,7 @@ class Checkpoint:
 def _list_tensors(file: Path) -> Iterator[tuple[str, Entry]]:
     if file.suffix != ".safetensors":
         for name, tensor in unpickle(file)[0].items():
-            dtype = tensor.dtype if tensor.dtype in _DTYPES.values() else None
-            yield name, Entry(file, tuple(tensor.shape), dtype)
+            yield name, Entry(file, tuple(tensor.shape), tensor.dtype)
         return
     with safe_open(file, framework="pt") as tensors:
         for name in tensors.offset_keys():

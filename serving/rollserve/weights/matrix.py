@@ -1,46 +1,69 @@
-"""The interfaces between stored weights and layers: a lazy matrix, and a format that opens one."""
+"""A matrix that a format stores in its own way, and that is read only when it is needed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from rollserve.kernels.quantized_matrix import QuantizedMatrix, dense
+
 Shape = tuple[int, ...]
+Matrix = Tensor | QuantizedMatrix  # [outputs, inputs]
 
 
-class Matrix(Protocol):
-    """A matrix of [outputs, inputs]. Nothing is read from its file until `dense` is called."""
+@dataclass(frozen=True)
+class StoredMatrix:
+    """A linear layer's weights, or those of a stack of experts."""
+
+    kind: str  # as users know it, such as "Q4_K". Those of one kind and shape have one layout
+    shape: Shape  # [outputs, inputs], or [experts, outputs, inputs]
+    # Returns some rows: of the expert that has this number, or with None of a plain matrix.
+    read: Callable[[int | None, slice], Matrix]
+    tensors: tuple[str, ...]  # the checkpoint's tensors that store it
+    dtype: torch.dtype | None = None  # if it is not quantised
+    is_transposed: bool = False  # transformers' parameter has the inputs before the outputs
 
     @property
-    def dtype(self) -> torch.dtype:
-        """The type that `dense` gives."""
+    def parameter_shape(self) -> Shape:
+        return _swapped(self.shape) if self.is_transposed else self.shape
 
-    def select(self, rows: Sequence[range], columns: range) -> "Matrix":
-        """Returns these runs of rows, one after another, and of them only these columns."""
+    def parameter(self) -> Tensor:
+        """Returns all of it, dequantised, as transformers has it."""
+        if len(self.shape) == 2:
+            whole = dense(self.read(None, slice(None)))
+        else:
+            whole = torch.stack([dense(self.read(e, slice(None))) for e in range(self.shape[0])])
+        return whole.mT if self.is_transposed else whole
 
-    def dense(self) -> Tensor: ...
+    def first_rows(self, count: int) -> Matrix:
+        return self.read(0 if len(self.shape) == 3 else None, slice(count))
+
+    def cut_to(self, parameter_shape: Shape) -> "StoredMatrix":
+        """Returns the matrix of only its first outputs and inputs."""
+        shape = _swapped(parameter_shape) if self.is_transposed else parameter_shape
+
+        def read(expert: int | None, rows: slice) -> Matrix:
+            found = self.read(expert, slice(*rows.indices(shape[-2])))
+            return select_inputs(found, range(shape[-1]))
+
+        return replace(self, shape=shape, read=read)
 
 
-class Tensors(Protocol):
-    """A checkpoint's tensors, by the names that a model gives them."""
-
-    def dtype(self, name: str) -> torch.dtype | None:
-        """Returns a tensor's type, or None unless that is floating-point of 16 bits or more."""
-
-    def read(self, name: str) -> Tensor:
-        """Returns a tensor that maps its file, so any part that is cut off is never read."""
+def select_inputs(matrix: Matrix, inputs: range) -> Matrix:
+    if isinstance(matrix, QuantizedMatrix):
+        return matrix.select_inputs(inputs)
+    return matrix[:, inputs.start : inputs.stop]
 
 
-class WeightFormat(Protocol):
-    """A way of storing matrices, such as dense or a quantised format."""
-
-    def tensor_shapes(self, module: str, shape: Shape, transposed: bool) -> Mapping[str, Shape]:
-        """Returns the tensors that store a module's matrix. `transposed` is [inputs, outputs]."""
-
-    def open(self, tensors: Tensors, module: str, shape: Shape, transposed: bool) -> Matrix:
-        """Returns a module's matrix. Raises UnsupportedModelError if it is in another format."""
+def join_rows(parts: Sequence[Matrix]) -> Matrix:
+    """Concatenates matrices that are all dense, or all quantised in one layout."""
+    if len(parts) == 1:
+        return parts[0]
+    if quantized := [part for part in parts if isinstance(part, QuantizedMatrix)]:
+        return QuantizedMatrix.concatenate(quantized)
+    return torch.cat(list(map(dense, parts)))
 
 
 def take_rows(tensor: Tensor, rows: Sequence[range]) -> Tensor:
@@ -48,3 +71,7 @@ def take_rows(tensor: Tensor, rows: Sequence[range]) -> Tensor:
     if all(run.stop == following.start for run, following in pairwise(rows)):
         return tensor[rows[0].start : rows[-1].stop]
     return torch.cat([tensor[run.start : run.stop] for run in rows])
+
+
+def _swapped(shape: Shape) -> Shape:
+    return (*shape[:-2], shape[-1], shape[-2])

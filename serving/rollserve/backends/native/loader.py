@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from torch import Tensor
 
+from rollserve.backends.native.joined_linear import build_linear
 from rollserve.backends.native.layers.base import ForwardContext, lora_key
 from rollserve.backends.native.layers.positions import Rope
 from rollserve.backends.native.layers.weight_specs import LinearSpec, NormSpec, TensorSpec
@@ -11,6 +12,7 @@ from rollserve.backends.native.shard import WHOLE
 from rollserve.backends.native.weights import Weights
 from rollserve.engine.runner import PagedCache
 from rollserve.kernels.base import Cached, Linear, Norm, NormParams, Ops, Rotary, Rows
+from rollserve.kernels.quantized_matrix import dense
 
 
 class ModelLoader:
@@ -19,21 +21,26 @@ class ModelLoader:
         self.weights = weights
         self.ops = ops
         self.shard = weights.shard
-        self.prefix, self.block_index = "", 0  # of the block that is being built
+        self.block_index: int | None = None  # of the block that is being built
         self.caches: defaultdict[PagedCache, list[Cached]] = defaultdict(list)
         self._rope_lengths = rope_lengths
         self._rotary_tables: dict[Rope, Rotary] = {}
 
+    @property
+    def prefix(self) -> str:
+        return self.weights.prefix(self.block_index)
+
     def linear_op(self, spec: LinearSpec) -> Linear:
-        affine, gate = self.weights.read_linear(self.prefix, spec)
-        bits = self.weights.bits_of(self.prefix + spec.parts[0].module)
-        return self.ops.linear(affine, spec.activation, gate, bits)
+        parts = self.weights.read_linear(self.block_index, spec)
+        gate = parts.pop(0) if spec.gate else None
+        return build_linear(self.ops, parts, spec.activation, gate, spec.role == "expert")
 
     def matrix(self, spec: LinearSpec) -> Tensor:
-        return self.weights.read_linear(self.prefix, spec)[0].weight
+        (part,) = self.weights.read_linear(self.block_index, spec)
+        return dense(part.weight)
 
     def tensor(self, spec: TensorSpec) -> Tensor:
-        return self.weights.read_tensor(self.prefix, spec).to(self.ops.device)
+        return self.weights.read_tensor(self.block_index, spec).to(self.ops.device)
 
     def linear(self, spec: LinearSpec) -> "LinearLayer":
         return LinearLayer(spec, self)
@@ -42,7 +49,7 @@ class ModelLoader:
         return self.ops.norm(self.norm_params(spec))
 
     def norm_params(self, spec: NormSpec) -> NormParams:
-        return spec.params(self.weights.read_norm(self.prefix, spec))
+        return spec.params(self.weights.read_norm(self.block_index, spec))
 
     def norm_layer(self, spec: NormSpec) -> "NormLayer":
         return NormLayer(spec, self)

@@ -112,7 +112,7 @@ def _saved_matrices(
         saved = adapter.saved[name]
         if name in ops and not saved.is_separate:
             continue  # the tied matrix, saved twice
-        ops[name] = model.ops.linear(_affine(saved), bits=model.vocabulary_bits)
+        ops[name] = model.ops.linear(_affine(saved), bits=model.head_bits)
         if is_tied and not saved.is_separate:
             ops = dict.fromkeys(names, ops[name]) | ops
     return ops

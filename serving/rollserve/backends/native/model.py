@@ -23,6 +23,7 @@ from rollserve.backends.native.spec import (
 from rollserve.backends.native.weights import Weights
 from rollserve.engine.runner import PagedCache
 from rollserve.kernels.base import Batch, Linear, Norm, Ops, Rows
+from rollserve.kernels.cpu.host import return_freed_memory
 from rollserve.logs import progress
 
 
@@ -106,7 +107,7 @@ class Model:
         self.spec = spec
         self.ops = ops
         self.shard = weights.shard
-        self.vocabulary_bits = weights.vocabulary_bits
+        self.head_bits = weights.head_bits
         self.long_rope_after = short = spec.long_rope_after(max_model_len)
         loader = ModelLoader(weights, ops, [short, max_model_len] if short else [max_model_len])
         # The largest matrices come first, while there is room for them twice over.
@@ -114,8 +115,9 @@ class Model:
         self.head = LmHead(spec.head, loader, self.embedding) if self.embedding else None
         self.blocks = []
         for index in progress(range(len(spec.blocks)), "Loading layers"):
-            loader.prefix, loader.block_index = spec.block_name(index), index
+            loader.block_index = index
             self.blocks.append(spec.blocks[index].build(loader))
+            return_freed_memory()
         # The ops that have a cache, by its kind, in the order of the cache groups.
         self.caches = dict(sorted(loader.caches.items(), key=lambda pair: pair[0].is_recurrent))
 

@@ -36,6 +36,14 @@ class Source(NamedTuple):
         own = own.t() if self.stack.transposed else own
         return own[self.part :: count] if self.stack.interleaved else own.chunk(count)[self.part]
 
+    def stored_rows(self, rows: range) -> slice:
+        """Returns where these of its outputs are, among those of the stored matrix or expert."""
+        count = len(self.stack.parts) if self.stack else 1
+        if self.stack and self.stack.interleaved:
+            return slice(rows.start * count + self.part, rows.stop * count, count)
+        first = self.part * self.shape[0]
+        return slice(first + rows.start, first + rows.stop)
+
     def stored_shape_for(self, shape: Shape, stored: Shape) -> Shape:
         """Returns what the stored tensor's shape would be if this one had `shape`."""
         if not self.stack:

@@ -85,7 +85,8 @@ def load_library_class(
         raise UnsupportedModelError(f"its config implies other shapes for {some(misfits)}")
     _check_tensors(model, found["missing_keys"], found["unexpected_keys"])
     compat.keep_stored_head(model, checkpoint)
-    detach_from_files(model)
+    if not checkpoint.is_view:  # which is the proof's, and is soon dropped
+        detach_from_files(model)
     return Loaded(model.eval(), found["unexpected_keys"])
 
 

@@ -58,11 +58,9 @@ class NativeBackend:
             settings = with_step_sizes(context.settings, context.hardware.device)
             context = replace(context, settings=settings)
         with proof.step("load"):
-            self._require_kernels()
-            bits = self._weight_bits(proof.attempt.kernels)
-            weights = Weights(
-                context.checkpoint, self._spec, context.hardware.requested_dtype, bits
-            )
+            dtype, bits = context.hardware.requested_dtype, self._weight_bits(proof.attempt.kernels)
+            weights = Weights(context.checkpoint, self._spec, dtype, bits)
+            self._require_kernels(weights)
             max_model_len, tp_size = self._max_model_len, self._tp_size
             if tp_size > 1 and self._group is None:
                 self._group = TpGroup(tp_size, context.settings, context.hardware)
@@ -112,7 +110,7 @@ class NativeBackend:
             runner,
             self._spec.vocab_size,
             max_model_len,
-            bits=bits,
+            bits=weights.bits,
             tp_size=tp_size,
             cpu_ops=own.ops if isinstance(own.ops, CpuOps) else None,
             token_budget=limits.num_tokens,
@@ -175,9 +173,10 @@ class NativeBackend:
             step = partial(run_largest_step, runner, len(groups), limits, self._spec.vocab_size)
             return memory.peak_memory(step, device)
 
-    def _require_kernels(self) -> None:
-        """Declines, on a GPU, a model that has layers for which only the CPU has kernels."""
+    def _require_kernels(self, weights: Weights) -> None:
+        """Declines, on a GPU, a model with layers or weights that only the CPU has kernels for."""
         lacking = sorted(filter(None, {layer.lacks_on_gpu for layer in self._spec.layer_kinds}))
+        lacking += ["quantised weights"] if weights.is_quantized else []
         if lacking and self._hardware.device.type == "cuda":
             raise UnsupportedModelError(f"there are no GPU kernels for its {' and '.join(lacking)}")
 
@@ -203,7 +202,7 @@ class NativeBackend:
         context = self._context
         if not isinstance(ops, CpuOps) or context.settings.dtype == "fp32":
             return None
-        if not ops.mixed_instruction(weights.dtype, weights.bits):
+        if not ops.mixed_instruction(weights.dtype, weights.product_bits):
             return None
         if any(attempt.crashed_in_mixed_precision for attempt in context.report.rungs):
             context.report.warn("Mixed precision killed a worker, so the slower fp32 serves.")

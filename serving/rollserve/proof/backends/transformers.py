@@ -234,7 +234,9 @@ def _agrees_in_chunks(
 def _refuse_quantised(checkpoint: Checkpoint) -> None:
     if method := checkpoint.quantized_by:
         raise UnsupportedModelError(
-            f"it is quantised by {method}. Serve the original checkpoint, with option.quantize"
+            f"its weights are in {method}, which only the native backend reads, for its own "
+            "families. Serve the original checkpoint"
+            + ("" if method == "gguf" else ", or install vLLM")
         )
 
 

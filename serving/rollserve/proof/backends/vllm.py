@@ -27,6 +27,8 @@ class VllmBackend:
         context, tp_size = self._context, self._context.tp_size()
         if context.settings.lora:
             raise UnsupportedModelError("adapters are served only by the native backend")
+        if context.checkpoint.quantized_by == "gguf":
+            raise UnsupportedModelError("GGUF files are served only by the native backend")
         defaults = context.report.generation_defaults
         if forced := [key for key in UNSUPPORTED_RULES if key in defaults]:
             raise UnsupportedModelError(f"it cannot apply the generation config's {forced[0]}")

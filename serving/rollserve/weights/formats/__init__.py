@@ -1,26 +1,44 @@
-"""The formats in which matrices may be stored, by the `quant_method` of a config."""
+"""The quantised formats, each of which finds its matrices among a checkpoint's tensors."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
-from rollserve.errors import UnsupportedModelError
-from rollserve.weights.formats.dense import DenseFormat
-from rollserve.weights.matrix import WeightFormat
+from rollserve.errors import UnsupportedModelError, describe
+from rollserve.weights.checkpoint import Checkpoint
+from rollserve.weights.formats import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    fp8,
+    gguf,
+    gptq,
+    modelopt,
+    mxfp4,
+)
+from rollserve.weights.formats.base import Found, Settings, unreadable
+from rollserve.weights.matrix import StoredMatrix
 
-# Each is made from the config's `quantization_config`.
-FORMATS: dict[str | None, Callable[[Mapping[str, Any]], WeightFormat]] = {
-    None: lambda settings: DenseFormat(),
+# By `quant_method`. A module that a format does not find is a plain, unquantised one.
+FORMATS: dict[str, Callable[[Checkpoint, Settings], Found]] = {
+    "awq": awq.find,
+    "bitsandbytes": bitsandbytes.find,
+    "compressed-tensors": compressed_tensors.find,
+    "fbgemm_fp8": fp8.find,
+    "fp8": fp8.find,
+    "gguf": gguf.find,
+    "gptq": gptq.find,
+    "modelopt": modelopt.find,
+    "mxfp4": mxfp4.find,
 }
 
 
-def format_of(config: Mapping[str, Any]) -> WeightFormat:
-    """Returns a config's weight format. Raises UnsupportedModelError if we cannot read it."""
-    settings = config.get("quantization_config")
-    method = None
-    if settings is not None:
-        method = str(settings.get("quant_method") if isinstance(settings, dict) else settings)
+def find_matrices(checkpoint: Checkpoint) -> dict[str, StoredMatrix]:
+    """Returns them by their parameters' names, or raises UnsupportedModelError."""
+    method = str(checkpoint.quantized_by).lower()
     if method not in FORMATS:
+        raise unreadable(f"it is quantised by {checkpoint.quantized_by}")
+    try:
+        return dict(FORMATS[method](checkpoint, checkpoint.quantization))
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise UnsupportedModelError(
-            f"its config has quantization_config={settings!r}, which is not implemented"
-        )
-    return FORMATS[method](settings or {})
+            f"its tensors and its quantization_config are not {method}'s ({describe(error)})"
+        ) from None

@@ -25,7 +25,6 @@ from rollserve.backends.native.families.base import Config, Family, as_written
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.backends.reference_config import ReferenceConfig
 from rollserve.errors import UnsupportedModelError, describe
-from rollserve.weights.formats import format_of
 
 _MODULES = (
     deepseek, gemma, gemma4, gpt2, gpt_oss, granite, llama, llama4, megatron, moe, mpt, nemotron_h,
@@ -54,9 +53,7 @@ def spec_of(config: Mapping[str, Any]) -> ModelSpec:
         raise UnsupportedModelError(
             f"its architecture is {', '.join(unknown)}, not {family.architectures[0]}"
         )
-    format_of(config)  # raises if the weights' format is not supported
     try:
-        format_of(text_config_of(config))
         spec = family.describe(Config(config))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise UnsupportedModelError(

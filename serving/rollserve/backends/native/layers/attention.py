@@ -115,8 +115,9 @@ class AttentionSpec(LayerSpec):
                 self._part(k, num_kv_heads, [kv_heads]),
                 self._part(v, num_kv_heads, [kv_heads]),
             ]
-            own = parts[:1] if self.shares_cache else parts
-            return LinearSpec(tuple(own), self.hidden_size, self.qkv_bias)
+            if self.shares_cache:
+                return LinearSpec((parts[0],), self.hidden_size, self.qkv_bias)
+            return LinearSpec(tuple(parts), self.hidden_size, self.qkv_bias, ends_with="values")
         if self.qkv_by_group:
             group = num_heads // num_kv_heads
             queries = [head + 2 * (head // group) for head in heads]
@@ -125,8 +126,12 @@ class AttentionSpec(LayerSpec):
         else:
             starts = (num_heads, num_heads + num_kv_heads)
             runs = [heads, *(range(at + kv_heads.start, at + kv_heads.stop) for at in starts)]
-        fused = self._part(self.qkv, num_heads + 2 * num_kv_heads, runs)
-        return LinearSpec((fused,), self.hidden_size, self.qkv_bias)
+        num_value_runs = len(kv_heads) if self.qkv_by_group else 1
+        parts = [
+            self._part(self.qkv, num_heads + 2 * num_kv_heads, own)
+            for own in (runs[:-num_value_runs], runs[-num_value_runs:])
+        ]
+        return LinearSpec(tuple(parts), self.hidden_size, self.qkv_bias, ends_with="values")
 
     def gate_linear(self, shard: Shard) -> LinearSpec | None:
         if not self.is_gated:

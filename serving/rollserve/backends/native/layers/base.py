@@ -84,7 +84,7 @@ class Loader(Protocol):
 
     ops: Ops
     shard: Shard
-    block_index: int
+    block_index: int | None  # None outside the blocks
 
     def linear(self, spec: LinearSpec) -> Layer:
         """Returns a linear layer, with its LoRA deltas and its all-reduce."""

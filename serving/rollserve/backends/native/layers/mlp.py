@@ -30,7 +30,7 @@ class MlpSpec(LayerSpec):
         down = Part.whole(self.down, self.hidden_size)
         return (
             LinearSpec((up,), self.hidden_size, self.bias, self.activation, gate),
-            LinearSpec((down,), size, self.bias, split_inputs=units),
+            LinearSpec((down,), size, self.bias, split_inputs=units, ends_with="mlp output"),
         )
 
     def build(self, loader: Loader) -> "Mlp":

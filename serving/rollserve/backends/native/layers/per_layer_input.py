@@ -32,6 +32,7 @@ class PerLayerInputSpec(LayerSpec):
 class PerLayerInput:
     def __init__(self, spec: PerLayerInputSpec, loader: Loader) -> None:
         self.gate, self.projection = map(loader.linear, spec.weights(loader.shard))
+        assert loader.block_index is not None
         start = loader.block_index * spec.gate.num_outputs
         self._columns = start, start + spec.gate.num_outputs
 

@@ -35,6 +35,8 @@ class LinearSpec:
     # Only dense ones take LoRA. A router is never rounded, as that would change its choices. A
     # folded one is not quantised: its layer makes other matrices of it.
     role: Literal["dense", "expert", "router", "folded"] = "dense"
+    # What its last part gives, if that is something for which int4 has more bits.
+    ends_with: Literal["values", "mlp output"] | None = None
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
