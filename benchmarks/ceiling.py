@@ -12,17 +12,19 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks.servers import Model
+from rollserve.backends.native.bit_widths import head_bits
 from rollserve.bench.workloads import Workload
 from rollserve.kernels.base import Affine, on_tensors
 from rollserve.kernels.cpu import instruction_sets
 from rollserve.kernels.cpu.ops import CpuOps
+from rollserve.kernels.quantize import bytes_per_weight
 from rollserve.resources import granted_cores
 
 _HERE = Path(__file__).parent
 _CSRC = _HERE.parent / "serving/rollserve/kernels/cpu/csrc"
 # bf16 weights take 77.5% of their size where the kernels compress them.
-_IS_COMPRESSED = instruction_sets()[0] in ("avx2", "avx512_bf16")
-_BYTES_PER_WEIGHT = {16: 1.55 if _IS_COMPRESSED else 2, 8: 1, 4: 4.5 / 8}
+_IS_COMPRESSED = CpuOps(instruction_sets()[0], 1).kernels.COMPRESSES_BF16
+_BYTES_PER_WEIGHT = {16: 1.55 if _IS_COMPRESSED else 2, 8: 1, 4: 4.8 / 8}
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,12 @@ class Machine:
             layers * width * (2 * width + 2 * kv_width + 3 * count * config["intermediate_size"])
             for count in (chosen, read)
         )
-        head, head_bits = width * config["vocab_size"], max(bits, 8)
-        weight_bytes = body_read * _BYTES_PER_WEIGHT[bits] + head * _BYTES_PER_WEIGHT[head_bits]
-        logits = 2 * head / self.best(head_bits)[0]
+        head = width * config["vocab_size"]
+        head_bytes = head * (
+            bytes_per_weight(head_bits(4)) if bits == 4 else _BYTES_PER_WEIGHT[bits]
+        )
+        weight_bytes = body_read * _BYTES_PER_WEIGHT[bits] + head_bytes
+        logits = 2 * head / self.best(max(bits, 8))[0]
 
         def computing(start: float, end: float) -> float:
             attention = 4 * layers * width * (start + end) / 2

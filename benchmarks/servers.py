@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from rollserve.resources import granted_cores
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEADLINE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PEERS = Path(os.environ.get("PEERS", "~/.cache/rollserve-bench")).expanduser()
 _HERE = Path(__file__).parent
 _STARTUP_SECONDS = 900
@@ -55,6 +57,13 @@ class Running:
     url: str
     process: psutil.Process
     seconds_to_ready: float
+
+    @property
+    def peak_memory(self) -> int:
+        """The sum of its processes' largest resident sizes so far, in bytes."""
+        processes = self.process, *self.process.children()
+        statuses = "".join(Path(f"/proc/{own.pid}/status").read_text() for own in processes)
+        return 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+)", statuses)))
 
     def __call__(self, workload: Workload) -> Figure:
         result = measure(self.url, workload)
@@ -111,14 +120,15 @@ def rollserve(model: Model, **options: object) -> Iterator[Running]:
         yield running
 
 
+def gguf_file(model: Model, kind: str) -> Path:
+    """Returns the model as llama.cpp's own tools convert it."""
+    return install("llama.cpp", model) / f"{model.name}.{kind}.gguf"
+
+
 @contextmanager
 def llama_cpp(model: Model, kind: str) -> Iterator[Measure]:
-    home = install("llama.cpp", model)
-    command: list[object] = [
-        home / "build/bin/llama-server",
-        "-m",
-        home / f"{model.name}.{kind}.gguf",
-    ]
+    file = gguf_file(model, kind)
+    command: list[object] = [file.parent / "build/bin/llama-server", "-m", file]
     command += ["--parallel", 16, "--ctx-size", 16 * 1280, "--threads", granted_cores()]
     with serving(command, "/health", {}) as running:
         yield running

@@ -6,7 +6,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
@@ -46,7 +46,7 @@ CONTESTANTS = {
     "OpenVINO int8": Contestant(partial(servers.openvino, kind="int8"), 8),
     "llama.cpp q8_0": Contestant(partial(servers.llama_cpp, kind="q8_0"), 8),
     "rollserve int4": Contestant(partial(servers.rollserve, quantize="int4"), 4),
-    "llama.cpp q4_0": Contestant(partial(servers.llama_cpp, kind="q4_0"), 4),
+    "llama.cpp q4_k_m": Contestant(partial(servers.llama_cpp, kind="q4_k_m"), 4),
 }
 OURS = ("rollserve", "rollserve int8", "rollserve int4")
 
@@ -60,31 +60,42 @@ def race(
     model: Model, names: list[str], workloads: list[Workload], repeats: int, at_once: int = 99
 ) -> Figures:
     """Those with weights of as many bits take turns, so that a slow spell falls on all alike."""
-    figures: Figures = {name: defaultdict(list) for name in names}
+    figures: Figures = {}
     for bits in (16, 8, 4):
         rivals = [name for name in names if CONTESTANTS[name].bits == bits]
+        earlier: Figures = {}
         for first in range(0, len(rivals), at_once):
             with ExitStack() as stack:
                 running = {
                     name: stack.enter_context(CONTESTANTS[name].start(model))
                     for name in rivals[first : first + at_once]
                 }
-                for measure in running.values():
-                    measure(Workload("warm-up", 2, 2, (32, 32), (8, 8)))
-                for workload, name in product(workloads * repeats, running):
-                    if not _is_far_behind(name, rivals, figures, workload.name):
-                        time.sleep(2)  # a peer's threads spin on for a while after its turn
-                        figures[name][workload.name].append(figure := running[name](workload))
-                        print(f"{workload.name:8} {name:22} {figure}", file=sys.stderr, flush=True)
+                earlier = take_turns(running, workloads * repeats, earlier)
+        figures |= earlier
     return figures
 
 
-def _is_far_behind(name: str, rivals: list[str], figures: Figures, workload: str) -> bool:
+def take_turns(
+    running: Mapping[str, Measure], workloads: list[Workload], earlier: Figures
+) -> Figures:
+    """Measures each on every workload in turn. Returns their figures and the `earlier` ones."""
+    figures = earlier | {name: defaultdict(list) for name in running}
+    for measure in running.values():
+        measure(Workload("warm-up", 2, 2, (32, 32), (8, 8)))
+    for workload, name in product(workloads, running):
+        if not _is_far_behind(name, figures, workload.name):
+            time.sleep(2)  # a peer's threads spin on for a while after its turn
+            figures[name][workload.name].append(figure := running[name](workload))
+            print(f"{workload.name:8} {name:22} {figure}", file=sys.stderr, flush=True)
+    return figures
+
+
+def _is_far_behind(name: str, figures: Figures, workload: str) -> bool:
     """Whether a peer has run at under half of another's speed, and so needs no more rounds."""
     best = {
-        peer: max(figure.tokens_per_second for figure in figures[peer][workload])
-        for peer in rivals
-        if figures[peer][workload] and not peer.startswith("rollserve")
+        peer: max(figure.tokens_per_second for figure in own[workload])
+        for peer, own in figures.items()
+        if own[workload] and not peer.startswith("rollserve")
     }
     return name in best and best[name] < max(best.values()) / 2
 

@@ -1,0 +1,75 @@
+"""rollserve and llama.cpp on the same GGUF files: speed, perplexity, and our peak memory."""
+
+import argparse
+import re
+import statistics
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks import quality, servers
+from benchmarks.publish import publish, table
+from benchmarks.scaling import bare_runtime
+from benchmarks.servers import Model
+from benchmarks.speed import shortened, take_turns
+from rollserve.bench.workloads import WORKLOADS
+from rollserve.config.settings import Settings
+from rollserve.loading.model import resolve_model
+from rollserve.loading.tokenizer import load_tokenizer
+
+RACED = [shortened(WORKLOADS[name]) for name in ("single", "crowd", "prefill")]
+NUM_RUNS = 4  # of text, for the perplexity
+
+
+def perplexities(model: Model, file: Path) -> tuple[float, float]:
+    """Returns ours and llama.cpp's. It fails unless the tokenizer gives the original's ids."""
+    text, checkpoint = (
+        quality.prose(),
+        resolve_model(Path.cwd(), Settings(model_id=str(file))).checkpoint,
+    )
+    runs = quality.cut_into_runs(model, text, NUM_RUNS)
+    ids = load_tokenizer(checkpoint, Settings()).pretrained.encode(text, verbose=False)
+    if ids[: runs.numel()] != runs.flatten().tolist():
+        raise SystemExit(f"The tokenizer of {file} is not the original's.")
+    ours = quality.perplexity(quality.ours(checkpoint, runs)[0], runs)
+    with TemporaryDirectory() as folder:
+        Path(folder, "text").write_text(text)
+        output = quality.llama_perplexity(file, folder, NUM_RUNS)
+    return ours, float(re.findall(r"PPL = ([\d.]+)", output)[-1])
+
+
+def row(model: Model, kind: str, repeats: int, runtime_bytes: int) -> list[str]:
+    file = servers.gguf_file(model, kind)
+    with (
+        servers.rollserve(Model(model.name, file)) as ours,
+        servers.llama_cpp(model, kind) as theirs,
+    ):
+        peak = (ours.peak_memory - runtime_bytes) / file.stat().st_size
+        figures = take_turns({"rollserve": ours, "llama.cpp": theirs}, RACED * repeats, {})
+    cells = [f"{model.name}, {kind.upper()}"]
+    for workload in RACED:
+        own, other = (
+            statistics.median(figure.tokens_per_second for figure in each[workload.name])
+            for each in figures.values()
+        )
+        cells.append(f"{own:.1f} / {other:.1f} = **{own / other:.2f}x**")
+    return [*cells, "{:.2f} / {:.2f}".format(*perplexities(model, file)), f"{peak:.2f}x"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    arguments, runtime_bytes = parser.parse_args(), bare_runtime()
+    models = map(Model.fetch, (servers.HEADLINE, servers.MIXTURE))
+    rows = [
+        row(model, kind, arguments.repeats, runtime_bytes)
+        for model in models
+        for kind in ("q4_k_m", "q8_0")
+    ]
+    header = ["rollserve / llama.cpp", *(workload.name for workload in RACED), "Perplexity"]
+    header.append(f"(Peak - {runtime_bytes >> 20} MiB) / file")
+    publish("gguf", table(header, rows), arguments.write)
+
+
+if __name__ == "__main__":
+    main()
