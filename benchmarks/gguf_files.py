@@ -6,8 +6,10 @@ import statistics
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from transformers import AutoTokenizer
+
 from benchmarks import quality, servers
-from benchmarks.publish import publish, table
+from benchmarks.publish import PAGE, publish, table
 from benchmarks.scaling import bare_runtime
 from benchmarks.servers import Model
 from benchmarks.speed import shortened, take_turns
@@ -15,21 +17,33 @@ from rollserve.bench.workloads import WORKLOADS
 from rollserve.config.settings import Settings
 from rollserve.loading.model import resolve_model
 from rollserve.loading.tokenizer import load_tokenizer
+from rollserve.weights.checkpoint import Checkpoint
 
 RACED = [shortened(WORKLOADS[name]) for name in ("single", "crowd", "prefill")]
 NUM_RUNS = 4  # of text, for the perplexity
+_SCRIPTS = (
+    "  Fähre, cafe\u0301, naïve; Паром ушёл. 渡轮九点开。 "
+    "フェリー 나룻배 العبّارة नौका เรือ 🚢👩‍👩‍👧\r\n"
+    "\tI'LL we've 3.14159 1,000,000 2027-01-01 ½ ٣٤ x²  \n\n\n   a\u00a0b\u200bc ...!!! "
+)
+
+
+def require_original_ids(model: Model, checkpoint: Checkpoint) -> None:
+    """Fails unless the file's tokenizer is the original's: on prose, code and other scripts."""
+    ours = load_tokenizer(checkpoint, Settings()).pretrained
+    original = AutoTokenizer.from_pretrained(model.folder)
+    sources = [*PAGE.parent.glob("*.md"), *Path(__file__).parent.glob("*.py")]
+    chat = original.apply_chat_template([{"role": "user", "content": _SCRIPTS}], tokenize=False)
+    for text in (_SCRIPTS, chat, *map(Path.read_text, sources)):
+        if ours.encode(text, verbose=False) != original.encode(text, verbose=False):
+            raise SystemExit(f"The tokenizer is not {model.name}'s on {text[:60]!r}.")
 
 
 def perplexities(model: Model, file: Path) -> tuple[float, float]:
-    """Returns ours and llama.cpp's. It fails unless the tokenizer gives the original's ids."""
-    text, checkpoint = (
-        quality.prose(),
-        resolve_model(Path.cwd(), Settings(model_id=str(file))).checkpoint,
-    )
-    runs = quality.cut_into_runs(model, text, NUM_RUNS)
-    ids = load_tokenizer(checkpoint, Settings()).pretrained.encode(text, verbose=False)
-    if ids[: runs.numel()] != runs.flatten().tolist():
-        raise SystemExit(f"The tokenizer of {file} is not the original's.")
+    """Returns ours and llama.cpp's."""
+    checkpoint = resolve_model(Path.cwd(), Settings(model_id=str(file))).checkpoint
+    require_original_ids(model, checkpoint)
+    runs = quality.cut_into_runs(model, text := quality.prose(), NUM_RUNS)
     ours = quality.perplexity(quality.ours(checkpoint, runs)[0], runs)
     with TemporaryDirectory() as folder:
         Path(folder, "text").write_text(text)

@@ -4,8 +4,8 @@
 #include <cstdio>
 
 #include "amx.h"
-#include "quantization.h"
 #include "instruction_sets.h"
+#include "quantization.h"
 
 using namespace rollserve;
 

@@ -48,12 +48,9 @@ def saved(tmp_path_factory):
 def test_the_weights_and_the_logits_are_the_librarys(saved, name, variant):
     folder, plain = saved(name, variant)
     ours, theirs = open_checkpoint(folder), open_checkpoint(plain)
-    for (
-        tensor
-    ) in theirs.entries:  # to fp32's rounding, where scales are multiplied in another order
-        torch.testing.assert_close(
-            ours.read(tensor).float(), theirs.read(tensor), rtol=3e-7, atol=0
-        )
+    for key in theirs.entries:
+        # To fp32's rounding, where scales are multiplied in another order.
+        torch.testing.assert_close(ours.read(key).float(), theirs.read(key), rtol=3e-7, atol=0)
     oracle = tiny.Oracle(plain)
     trace = greedy(native_runner(folder, make_ops()), PROMPTS, 4)
     for prompt, logits in zip(PROMPTS, trace.logits, strict=True):

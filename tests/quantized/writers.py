@@ -207,6 +207,21 @@ def block_fp8(plain, folder, **options):
     return weights
 
 
+def plain_fp8(plain, folder, method, by_channel):
+    """By hand, as FBGEMM and AutoFP8 quantise only on a GPU."""
+    tensors, weights = _tensors(plain), {}
+    for module in _linears(tensors):
+        weight = tensors[f"{module}.weight"]
+        scale = (weight.abs().amax(1, keepdim=True) if by_channel else weight.abs().max()) / 448
+        codes = (weight / scale).to(torch.float8_e4m3fn)
+        tensors |= {f"{module}.weight": codes, f"{module}.weight_scale": scale}
+        if not by_channel:
+            tensors[f"{module}.input_scale"] = torch.tensor(0.1)
+        weights[f"{module}.weight"] = codes.float() * scale
+    _save(plain, folder, tensors, {"quant_method": method})
+    return weights
+
+
 def gpt_oss_mxfp4(plain, folder):
     """By hand, from random codes, as transformers quantises only on a GPU."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -265,6 +280,8 @@ WRITERS = {
     "GPTQ int3": partial(auto_round, layout="auto_gptq", bits=3, group_size=32, sym=False),
     "GPTQ int8": partial(auto_round, layout="auto_gptq", bits=8, group_size=-1, sym=True),
     "GPTQ activation order": gptq_in_activation_order,
+    "tensor FP8": partial(plain_fp8, method="fp8", by_channel=False),
+    "channel FP8": partial(plain_fp8, method="fbgemm_fp8", by_channel=True),
     "block FP8": block_fp8,
     "block FP8 with powers of two": partial(block_fp8, scale_fmt="ue8m0"),
     "MXFP4": gpt_oss_mxfp4,

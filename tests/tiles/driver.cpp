@@ -61,14 +61,25 @@ static void dense_linears(Format format, bool is_mixed) {
 // With 8-bit integers, these are rotated and in long groups. The narrower have offsets.
 static void quantized_linears(Codes codes, int bits, bool is_mixed) {
   const bool has_bytes = codes == Codes::kIntegerTable || (codes == Codes::kIntegers && bits == 8);
-  const bool is_rotated = has_bytes && bits == 8, has_offsets = codes == Codes::kIntegers && bits < 8;
+  const bool is_rotated = has_bytes && bits == 8,
+             has_offsets = codes == Codes::kIntegers && bits < 8;
   const int64_t group = is_rotated ? 5 * kRotation : bits == 6 ? 16 : 32;
   const uint8_t flip = has_bytes && kSignedLevels ? 128 : 0;
   const std::vector<float> float_table = floats(16);
   uint8_t integer_table[16];
   for (uint8_t& level : integer_table) level = rng() ^ flip;
-  Quantization q{codes, bits, has_bytes ? 128 - flip : 0, group, ceil_div(kDepth, group), {}, {}, 0,
-                 is_rotated, nullptr, integer_table, float_table.data()};
+  Quantization q{codes,
+                 bits,
+                 has_bytes ? 128 - flip : 0,
+                 group,
+                 ceil_div(kDepth, group),
+                 {},
+                 {},
+                 0,
+                 is_rotated,
+                 nullptr,
+                 integer_table,
+                 float_table.data()};
   q.scales[0] = q.offsets[0] = {FactorType::kInt8, 0, 16};
   q.scales[1] = q.offsets[1] = {FactorType::kBf16, 0, 0};
   if (!has_offsets) q.offsets[0] = {};

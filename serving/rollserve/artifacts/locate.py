@@ -22,9 +22,8 @@ from rollserve.errors import StartupError
 
 MARKS_OF_A_MODEL = (PROPERTIES_FILE, "model.py", "config.json", ADAPTER_CONFIG, MANIFEST)
 _HANDLERS_FILES = (PROPERTIES_FILE, "model.py", MANIFEST)
-_HUB_ID = re.compile(
-    r"\w[\w.-]*(/\w[\w.-]*(:[\w.-]+)?)?"
-)  # after a colon, a GGUF file's quantisation
+# After a colon comes a GGUF file's quantisation.
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*(:[\w.-]+)?)?")
 
 
 def is_hub_id(name: str) -> bool:

@@ -1,7 +1,7 @@
 """Decides to how many bits `option.quantize` rounds each matrix.
 
 With int4, the matrices whose errors move the logits most get more, so that the whole takes no more
-than llama.cpp's Q4_K_M. docs/performance.md has what each loses.
+than llama.cpp's Q4_K_M. docs/performance.md has the sizes and the loss.
 """
 
 from rollserve.backends.native.layers.weight_specs import LinearSpec, Part

@@ -20,10 +20,10 @@ from rollserve.backends.peft import (
     require_shape,
     require_targets,
 )
-from rollserve.backends.transformers.packing import StandIn, is_transposed
+from rollserve.backends.transformers.packing import LinearReplacement, is_transposed
 from rollserve.errors import StartupError, is_fatal
 
-_TARGETS = (nn.Linear, Conv1D, StandIn, nn.Embedding)
+_TARGETS = (nn.Linear, Conv1D, LinearReplacement, nn.Embedding)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +97,7 @@ class Adapters:
                 "Merge it into its base model, and serve that."
             )
         module = self._modules.get(name)
-        if isinstance(module, StandIn):
+        if isinstance(module, LinearReplacement):
             module = _as_plain_linear(module)
         own = dict(module.named_parameters()) if module else {}
         is_whole = "weight" in tensors and tensors.keys() <= own.keys()
@@ -140,7 +140,7 @@ class _Adapted(nn.Module):
 @torch.no_grad()
 def _is_plain_product(layer: Any) -> bool:
     """Tries a subclass, which may be a router or a table of positions, on its parent's input."""
-    if isinstance(layer, StandIn | Conv1D) or type(layer) in (nn.Linear, nn.Embedding):
+    if isinstance(layer, LinearReplacement | Conv1D) or type(layer) in (nn.Linear, nn.Embedding):
         return True
     weight = layer.weight
     if isinstance(layer, nn.Embedding):
@@ -160,12 +160,12 @@ def _is_plain_product(layer: Any) -> bool:
 
 def _shape(module: Any) -> tuple[int, ...]:
     """Returns a linear layer's [out, in], or an embedding's [tokens, width]."""
-    if isinstance(module, StandIn):
+    if isinstance(module, LinearReplacement):
         return module.out_features, module.in_features
     return tuple(module.weight.shape[:: -1 if is_transposed(module) else 1])
 
 
-def _as_plain_linear(packed: StandIn) -> nn.Module:
+def _as_plain_linear(packed: LinearReplacement) -> nn.Module:
     """Returns the kind of layer that this stands in for, with its bias and no weights yet."""
     with torch.device("meta"):
         height, width = _shape(packed)

@@ -11,17 +11,17 @@ from transformers.pytorch_utils import Conv1D
 from rollserve.kernels.base import Affine, Linear, Ops, on_tensors
 
 
-class StandIn(nn.Module):
+class LinearReplacement(nn.Module):
     """Takes the place of a linear layer, and has the attributes that models read from one."""
 
-    def __init__(self, layer: "nn.Linear | Conv1D | StandIn") -> None:
+    def __init__(self, layer: "nn.Linear | Conv1D | LinearReplacement") -> None:
         super().__init__()
         self.is_transposed: bool = is_transposed(layer)
         self.out_features, self.in_features = matrix_of(layer).shape
         self.bias: Tensor | None = None if layer.bias is None else layer.bias.detach().float()
 
 
-class Widened(StandIn):
+class Widened(LinearReplacement):
     """A linear layer that keeps its 16 bits, and widens them to fp32 for each call."""
 
     def __init__(self, layer: nn.Linear | Conv1D) -> None:
@@ -36,7 +36,7 @@ class Widened(StandIn):
         return nn.functional.linear(x, self.matrix.float(), self.bias)
 
 
-class Packed(StandIn):
+class Packed(LinearReplacement):
     """A linear layer that runs on our CPU kernel."""
 
     def __init__(self, layer: nn.Linear | Conv1D | Widened, ops: Ops) -> None:
@@ -57,10 +57,12 @@ class Packed(StandIn):
 
 def is_transposed(layer: nn.Module) -> bool:
     """Whether it stores its matrix as [in, out], as GPT-2's Conv1D does."""
-    return isinstance(layer, Conv1D) or (isinstance(layer, StandIn) and layer.is_transposed)
+    return isinstance(layer, Conv1D) or (
+        isinstance(layer, LinearReplacement) and layer.is_transposed
+    )
 
 
-def matrix_of(layer: nn.Linear | Conv1D | StandIn) -> Tensor:
+def matrix_of(layer: nn.Linear | Conv1D | LinearReplacement) -> Tensor:
     """Returns a linear layer's weights, as [out, in]."""
     if isinstance(layer, Widened):
         return layer.matrix

@@ -8,10 +8,8 @@ from rollserve.loading.gguf.file import GgufFile
 from rollserve.loading.gguf.keys import REMEDY, Config, Keys
 from rollserve.loading.gguf.rope import partial_rope, rope_scaling, whole_rope
 
-_SIZES = (
-    "intermediate_size",
-    "rms_norm_eps",
-)  # which some families lack, and none may have as null
+# Some families lack these, and none may have them as null.
+_NEVER_NULL = ("intermediate_size", "rms_norm_eps")
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -35,7 +33,7 @@ def read_config(file: GgufFile) -> Config:
     if keys.unread:
         raise UnsupportedModelError(f"its {some(keys.unread)} is not implemented. {REMEDY}")
     config["architectures"] = [FAMILIES[config["model_type"]].architectures[0]]
-    return {key: value for key, value in config.items() if value is not None or key not in _SIZES}
+    return {key: own for key, own in config.items() if own is not None or key not in _NEVER_NULL}
 
 
 def read_generation_config(file: GgufFile) -> Config:

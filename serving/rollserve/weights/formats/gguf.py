@@ -36,9 +36,8 @@ class GgufTensor(msgspec.Struct, frozen=True):
         """Maps its bytes, as [..., rows, blocks, bytes]. They leave memory with the tensor."""
         shape, path = (*self.shape[:-1], *self.blocks), folder / self.file
         with reading(path):
-            return torch.from_numpy(np.memmap(path, np.uint8, "c", self.offset, prod(shape))).view(
-                shape
-            )
+            mapped = np.memmap(path, np.uint8, "c", self.offset, prod(shape))
+        return torch.from_numpy(mapped).view(shape)
 
     def decode(self, blocks: Tensor) -> Matrix:
         if self.type in DENSE_TYPES:

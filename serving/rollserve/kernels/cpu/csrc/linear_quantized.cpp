@@ -126,8 +126,9 @@ template <int Rows, int Vecs>
 NO_INLINE void add_offsets(Vec (&sums)[Rows][Vecs], const GroupFactors* const* factors,
                            int64_t groups, const GroupScale* scales, int64_t stride) {
   Vec own[Rows][Vecs];
-  UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vecs; ++v) own[r][v] =
-      sums[r][v];
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vecs; ++v) own[r][v] = sums[r][v];
+  }
   NO_UNROLL for (int64_t g = 0; g < groups; ++g, scales += stride) {
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < Vecs; ++v) {
@@ -135,8 +136,9 @@ NO_INLINE void add_offsets(Vec (&sums)[Rows][Vecs], const GroupFactors* const* f
       }
     }
   }
-  UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] =
-      own[r][v];
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = own[r][v];
+  }
 }
 
 template <class Way, int Rows, int NumPanels>
@@ -165,8 +167,8 @@ NO_INLINE void multiply(const LinearArgs& a, const Activations& x, int64_t row, 
   const GroupScale* scales = x.scales(row);
   const int64_t stride = x.group_stride();
   Vec sums[Rows][kVecs];
-  UNROLL for (int r = 0; r < Rows;
-              ++r) {  // an initialiser becomes a string instruction, which is slow
+  // An initialiser would become a string instruction, which is slow.
+  UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < kVecs; ++v) sums[r][v] = Vec{}, keep_in_memory(sums[r][v]);
   }
   uint64_t column = 0;
