@@ -79,7 +79,7 @@ def take_turns(
     running: Mapping[str, Measure], workloads: list[Workload], earlier: Figures
 ) -> Figures:
     """Measures each on every workload in turn. Returns their figures and the `earlier` ones."""
-    figures = earlier | {name: defaultdict(list) for name in running}
+    figures: Figures = earlier | {name: defaultdict(list) for name in running}
     for measure in running.values():
         measure(Workload("warm-up", 2, 2, (32, 32), (8, 8)))
     for workload, name in product(workloads, running):
