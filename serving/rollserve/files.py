@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rollserve.errors import StartupError
+from rollserve.errors import StartupError, UnsupportedModelError
 
 _DOWNLOAD_AGAIN = "If it is cut short, or is a Git LFS pointer, download it again."
 
@@ -22,7 +22,7 @@ def reading(file: Path, remedy: str = _DOWNLOAD_AGAIN) -> Iterator[None]:
     """Explains any failure in the block as a failure to read `file`."""
     try:
         yield
-    except MemoryError:
+    except (MemoryError, UnsupportedModelError):
         raise
     except Exception as error:
         if not file.exists():

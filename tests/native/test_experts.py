@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from rollserve.backends.native.families import spec_of
 from rollserve.backends.native.weights import Weights
+from rollserve.config.settings import Settings
 from rollserve.errors import UnsupportedModelError
 from rollserve.kernels.cpu.ops import CpuOps
 from rollserve.kernels.torch_ops import TorchOps
@@ -162,6 +163,7 @@ def test_inexact_batching_tolerates_a_row_that_was_routed_otherwise_but_not_most
 def test_a_gpu_declines_experts(tmp_path):
     on_gpu = Hardware(TorchOps(torch.device("cuda")), None, 1, None)
     context = mock.Mock(hardware=on_gpu, checkpoint=Checkpoint(tiny.save("gpt_oss", tmp_path)))
+    context.settings = Settings()
     with pytest.raises(
         UnsupportedModelError, match="GPU kernels for its attention sinks and experts"
     ):

@@ -1,6 +1,8 @@
 """Drafts save steps and change nothing."""
 
+import itertools
 import json
+from unittest import mock
 
 import pytest
 
@@ -99,9 +101,28 @@ def test_a_sequence_that_was_preempted_after_its_draft_is_not_drafted_for_again(
     scheduler.add("a", [5, 6, 7])
     scheduler.schedule()
     scheduler.append("a", 8)
-    assert model.prepare(served := scheduler.only_decoding()) == {"a"}
+    assert model.prepare(served := scheduler.only_decoding(), lambda _: 1) == {"a"}
     model.next_tokens([Query("a", [], SampleParams())])
-    assert model.prepare(served) == set()
+    assert model.prepare(served, lambda _: 1) == set()
+
+
+@pytest.mark.parametrize(("num_tokens", "is_drafted"), [(4, False), (40, True)])
+def test_the_draft_model_reads_a_long_prompt_only_for_a_reply_that_repays_it(
+    tmp_path, monkeypatch, num_tokens, is_drafted
+):
+    """By this clock a chunk takes 200, and a step of the served model 100."""
+    clock = mock.Mock(monotonic=itertools.count(step=200).__next__)
+    monkeypatch.setattr("rollserve.engine.speculation.draft_model.time", clock)
+    monkeypatch.setattr(
+        DraftModel,
+        "_advance",
+        advance := mock.create_autospec(DraftModel._advance, side_effect=DraftModel._advance),
+    )
+    folder = tiny.save("llama", tmp_path, max_position_embeddings=1024)
+    with engine_for(folder, speculative_draft_model=folder) as (started, _):
+        list(started.engine.submit(Request(random_prompts([900], tiny.VOCAB_SIZE)[0], num_tokens)))
+        assert bool(started.engine._engine.stats().draft_tokens) == is_drafted
+    assert (advance.call_count > 1) == is_drafted  # the first chunk tells what they cost
 
 
 def test_a_draft_model_that_fails_costs_no_request(tiny_llama, monkeypatch, caplog):
@@ -117,7 +138,12 @@ def test_a_draft_model_that_fails_costs_no_request(tiny_llama, monkeypatch, capl
     ("config", "length", "has_model", "warning"),
     [
         ({"model": "DRAFT", "num_speculative_tokens": 3}, 3, True, ""),
-        ({"method": "ngram", "num_speculative_tokens": 20, "model": "DRAFT"}, 15, False, ""),
+        (
+            {"method": "ngram", "num_speculative_tokens": 20, "model": "DRAFT"},
+            15,
+            False,
+            "not the 20",
+        ),
         ({"modle": "DRAFT"}, 8, False, "modle"),
         ({"method": "eagle", "model": "no/such"}, 8, False, "eagle"),
     ],
@@ -129,7 +155,8 @@ def test_vllms_config(tiny_llama, config, length, has_model, warning):
     assert [warning in each for each in info["warnings"]] == [True] * bool(warning)
 
 
-def test_a_draft_model_that_cannot_serve_is_refused_with_the_remedy(tiny_llama):
+def test_a_draft_model_that_cannot_serve_is_refused_before_the_proof(tiny_llama, monkeypatch):
+    monkeypatch.delattr("rollserve.dispatch.start.select_backend")
     with pytest.raises(StartupError, match=r"(?s)its tokenizer is not the served.*or remove it"):
         info_for(tiny_llama, speculative_draft_model="distilbert/distilgpt2")
     with pytest.raises(StartupError, match=r"speculative_draft_model=.* no folder"):

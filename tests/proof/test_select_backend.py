@@ -166,7 +166,7 @@ def test_a_missing_tensor_is_never_left_random(folder):
     [
         ("llama-biased", {"attention_bias": False}, r"would drop .*k_proj\.bias"),
         ("qwen3", {"model_type": "llama", "architectures": None}, r"would drop .*k_norm\.weight"),
-        ("llama", {"quantization_config": {"quant_method": "modelopt"}}, "quantised by modelopt"),
+        ("llama", {"quantization_config": {"quant_method": "exl2"}}, "weights are in exl2"),
         ("gpt2", {"architectures": ["GPT2ForMultipleChoice"]}, "does not generate text"),
         ("llama", {"vocab_size": 400}, "other shapes for lm_head.weight"),
     ],

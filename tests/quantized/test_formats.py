@@ -1,6 +1,7 @@
 """Each format as its library writes it, against transformers on its dequantised weights."""
 
 import json
+import shutil
 from functools import cache
 
 import numpy as np
@@ -105,7 +106,7 @@ def test_a_fine_tune_is_served_on_two_ranks(saved, tmp_path, name):
 def test_an_adapter_that_needs_merging_is_refused(saved, tmp_path):
     folder, plain = saved("NF4")
     save_adapter(plain, tmp_path, use_dora=True)
-    with pytest.raises(StartupError, match=r"(?s)quantised base.*dora.*unquantised base"):
+    with pytest.raises(StartupError, match=r"(?s)base in bitsandbytes.*dora.*original base"):
         info_for(tmp_path, model_id=str(folder))
 
 
@@ -115,7 +116,18 @@ def test_it_is_never_rounded_again(saved):
     np.testing.assert_array_equal(
         again, greedy(native_runner(folder, make_ops()), PROMPTS, 1).logits
     )
-    assert "not rounded again" in info_for(folder, quantize="int4")["warnings"][0]
+    for other in ("int4", "gptq"):
+        assert "not rounded again" in info_for(folder, quantize=other)["warnings"][0]
+    assert not info_for(folder, quantize="awq")["warnings"]
+
+
+def test_the_settings_may_have_their_early_name(saved, tmp_path):
+    shutil.copytree(saved("compressed-tensors W4A16")[0], tmp_path, dirs_exist_ok=True)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("quantization_config", "compression_config"))
+    assert (
+        info_for(tmp_path)["quantize"] == info_for(saved("compressed-tensors W4A16")[0])["quantize"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,11 @@ from rollserve.loading.tokenizer import load_tokenizer
 from tests.support import tiny
 from tests.support.proving import info_for
 from tests.support.stepping import assert_matches_oracle, make_ops, native_runner, random_prompts
+from tests.support.variants import GRANITE, LLAMA
 
 LLAMA_CPP = Path(__file__).parents[2] / ".venv-formats/llama.cpp"
 PROMPTS = random_prompts([3, 40], tiny.VOCAB_SIZE)
-BYTE_LEVEL = ("gpt_oss", "phi", "qwen3", "qwen3_5", "qwen3_5_moe", "granitemoe")
+BYTE_LEVEL = ("gpt_oss", "phi", "qwen3", "qwen3_5", "qwen3_5_moe", "granitemoe", "granite4")
 # A variant, any options for the converter, and the settings in which it must differ from the
 # tests' usual one, because GGUF has no key for them.
 CASES = {
@@ -35,8 +36,8 @@ CASES = {
     "rope-yarn": {},
     "mixtral": {"sliding_window": None},
     "qwen2": {},
-    "qwen3": {},
-    "qwen3_moe": {},
+    "qwen3": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.88}},
+    "qwen3_moe": {"shared_expert_intermediate_size": 0},  # as Qwen3-Coder has
     "qwen3_5 --no-mtp": {},
     "qwen3_5_moe --no-mtp": {"attention_bias": False},
     "qwen3_5_moe --no-mtp --fuse-gate-up-exps": {"attention_bias": False},
@@ -50,8 +51,22 @@ CASES = {
     "phi3-long": {},
     "granite": {},
     "granitemoe": {},
+    "granite4": {},
     "gpt_oss": {},
 }
+GRANITE_4 = (
+    LLAMA
+    | GRANITE
+    | {
+        "layer_types": ["attention"] * LLAMA["num_hidden_layers"],
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 96,
+        "mamba_expand": 8,
+        "mamba_n_heads": 9,
+    }
+)
 
 
 def train_sentencepiece():
@@ -77,7 +92,10 @@ def converted(tmp_path_factory):
         (variant, *options), root = case.split(), tmp_path_factory.mktemp("gguf")
         if variant in BYTE_LEVEL:  # with room for the tokens that a family's tokenizer class adds
             values = values | {"vocab_size": tiny.VOCAB_SIZE + 8}
-        plain, folder = tiny.save(variant, root / "plain", **values), root / "gguf"
+        model = ("granitemoehybrid", GRANITE_4) if variant == "granite4" else variant
+        plain, folder = tiny.save(model, root / "plain", **values), root / "gguf"
+        if variant == "granite4":  # by the name that its published configs have
+            tiny.edit_json(plain / "config.json", layer_types=GRANITE_4["layer_types"])
         if variant.startswith("gemma4"):
             tokenizer = tiny.sentencepiece_tokenizer()
             tokenizer.backend_tokenizer.save(str(plain / "tokenizer.json"))
@@ -112,6 +130,13 @@ def test_a_sentencepiece_vocabulary_gives_sentencepieces_ids(converted, case):
     for text in (tiny.TEXT, "the  lighthouses\tof  Ωmega\n\n 12"):
         assert (ids := ours.encode(text, add_special_tokens=False)) == theirs.encode(text)
         assert ours.decode(ids) == text
+
+
+def test_gemma_4_has_its_bos_whatever_the_file_says(tmp_path):
+    file = GgufFile(LLAMA_CPP / "models/ggml-vocab-gemma-4.gguf")
+    file.metadata["tokenizer.ggml.add_bos_token"] = False
+    write_tokenizer(file, tmp_path)
+    assert Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode("Hi").tokens[0] == "<bos>"
 
 
 @pytest.mark.parametrize(

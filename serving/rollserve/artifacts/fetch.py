@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from rollserve.artifacts.gguf_files import choose_gguf_model, gguf_models_in
+from rollserve.artifacts.gguf_files import choose_gguf_model, gguf_models_in, is_gguf
 from rollserve.artifacts.hub import WantedWeights, download_model
 from rollserve.artifacts.locate import gguf_file, is_hub_id, stage
 from rollserve.artifacts.scratch import Scratch
@@ -107,9 +107,11 @@ def _find(
     if weights == "all" and (file := gguf_file(name, base)):
         return file
     if not is_hub_id(name):
-        raise StartupError(
-            f"{key}={name!r} is not a Hub id (owner/name), and there is no folder {base / name}."
-        )
+        path = base / name
+        missing = f"there is no {'file' if is_gguf(name) else 'folder'} {path}."
+        if is_gguf(name) and (others := gguf_models_in(path.parent)):
+            missing += f" Its folder has {', '.join(others)}."
+        raise StartupError(f"{key}={name!r} is not a Hub id (owner/name), and {missing}")
     return download_model(name, revision, weights)
 
 

@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 from rollserve.errors import StartupError
 
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_NOT_MODELS = re.compile(r"^\.|^mtp-|mmproj|imatrix", re.IGNORECASE)  # which lie beside them
+# What lies beside the models. One that was quantised with an imatrix may have that in its name.
+_NOT_MODELS = re.compile(r"^\.|^mtp-|mmproj|^(?!.*Q\d).*imatrix", re.IGNORECASE)
 
 
 def is_gguf(name: str) -> bool:
@@ -23,9 +24,13 @@ def parts_of(name: str) -> list[str]:
 
 
 def gguf_models_among(names: Iterable[str]) -> list[str]:
-    """Returns the GGUF files that are models, each split one by its first part."""
+    """Returns the GGUF files that are models, a split one by its first part.
+
+    Qwen's repositories have some both whole and split, and then only the whole one counts.
+    """
     ggufs = (n for n in names if is_gguf(n) and not _NOT_MODELS.search(PurePosixPath(n).name))
-    return sorted({parts_of(name)[0] for name in ggufs})
+    models = {parts_of(name)[0] for name in ggufs}
+    return sorted(n for n in models if not (_SPLIT.fullmatch(n) and f"{_stem(n)}.gguf" in models))
 
 
 def gguf_models_in(folder: Path) -> list[str]:
@@ -36,7 +41,7 @@ def choose_gguf_model(models: list[str], wanted: str | None, where: str, remedy:
     """Returns the model whose name ends with `wanted`, such as Q4_K_M, or else the only one."""
     matching = models
     if wanted:
-        ending = re.compile(rf"(^|[-./]|(?<![A-Z]\d)_){re.escape(_stem(wanted))}$", re.IGNORECASE)
+        ending = re.compile(rf"(^|[-./]|(?<!Q\d)_){re.escape(_stem(wanted))}$", re.IGNORECASE)
         matching = [name for name in models if ending.search(_stem(name))]
         # Q4_K_M is not UD-Q4_K_M, where there are both.
         stems = {name: ending.sub("", _stem(PurePosixPath(name).name)) for name in matching}

@@ -75,7 +75,10 @@ def _has_only_gguf(files: Collection[str]) -> bool:
 
 
 def _download_gguf(snapshot: "_Snapshot", repo_id: str, quant: str) -> Path:
-    models, remedy = gguf_models_among(snapshot.files), f"Choose one, as in {repo_id}:Q4_K_M."
+    models = gguf_models_among(snapshot.files)
+    remedy = (
+        f"Choose one, as in {repo_id}:{Path(models[0]).name}." if models else f"Leave out :{quant}."
+    )
     try:
         chosen = choose_gguf_model(models, quant, repo_id, remedy)
     except StartupError:

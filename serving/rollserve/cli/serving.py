@@ -21,7 +21,7 @@ Target = Annotated[
     str | None,
     typer.Argument(
         metavar="[MODEL]",
-        help="A folder, a model.tar.gz, an s3:// prefix or archive, or a Hub id. "
+        help="A folder, a model.tar.gz or a .gguf, here or on S3; or a Hub id, or REPO:QUANT. "
         "By default /opt/ml/model, the current folder, or HF_MODEL_ID.",
         show_default=False,
     ),

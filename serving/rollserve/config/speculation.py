@@ -4,7 +4,6 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from rollserve.config import MAX_DRAFT
 from rollserve.config.settings import Settings
 from rollserve.errors import SettingsError
 
@@ -38,8 +37,8 @@ class Speculation(NamedTuple):
             problem = ": ".join(map(str, [*detail["loc"], detail["msg"]]))
             raise SettingsError(f"option.speculative_config is not allowed. {problem}.") from None
         length = settings.speculative_length
-        if length is None and vllm.num_speculative_tokens is not None:
-            length = min(vllm.num_speculative_tokens, MAX_DRAFT)
+        if length is None:
+            length = vllm.num_speculative_tokens
         if vllm.method not in (None, "draft_model", *_LOOKUP_NAMES):
             return cls(length, other_method=vllm.method)
         model, revision = settings.speculative_draft_model, None

@@ -81,7 +81,8 @@ def _try_candidate(backend: Backend[T], proof: Proof) -> T | None:
     attempt.result = "passed"
     for check in attempt.checks:
         if check.error is not None:
-            logger.info("Proof, %s: %s, error %g", check.step, check.detail, check.error)
+            figures = f"{check.error:g}, with a limit of {check.tolerance:g}"
+            logger.info("Proof, %s: %s: %s", check.step, check.detail, figures)
     return loaded
 
 

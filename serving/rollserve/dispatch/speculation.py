@@ -1,6 +1,8 @@
 """Decides how a proved backend speculates, and loads its draft model if it has one."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -9,6 +11,7 @@ from rollserve.backends.native.families import spec_of
 from rollserve.backends.native.model import Model as NativeModel
 from rollserve.backends.native.runner import NativeRunner
 from rollserve.backends.native.weights import Weights
+from rollserve.config import MAX_DRAFT
 from rollserve.config.settings import Settings
 from rollserve.config.speculation import Speculation
 from rollserve.engine.speculation.draft_model import DraftModel
@@ -16,6 +19,7 @@ from rollserve.engine.speculation.speculator import Speculator
 from rollserve.engine.tokenizer import Tokenizer
 from rollserve.errors import StartupError, describe
 from rollserve.loading import memory
+from rollserve.loading.context import LoadContext
 from rollserve.loading.deployed import Deployed
 from rollserve.loading.model import Model
 from rollserve.loading.tokenizer import load_tokenizer
@@ -28,7 +32,20 @@ _DEFAULT_LENGTH = 8
 _DRAFT_CACHE_SHARE = 0.25  # of the served model's, beside it
 
 
-def make_speculator(model: Model, tokenizer: Tokenizer, proved: Proved) -> Speculator | None:
+def find_draft_model(model: Model, context: LoadContext) -> Checkpoint | None:
+    """Fetches the draft model and checks its tokenizer, unless there is none or a GPU serves."""
+    wanted = Speculation.of(model.settings)
+    if not wanted.draft_model or context.hardware.device.type != "cpu":
+        return None
+    folder = fetch_draft_model(wanted.draft_model, wanted.revision, model.model_dir)
+    with _explaining_failure(wanted.draft_model):
+        settings = Settings(trust_remote_code=model.settings.trust_remote_code)
+        checkpoint = Deployed(Sources(folder), settings, {}).base
+        _require_same_tokens(load_tokenizer(checkpoint, settings), context.tokenizer)
+    return checkpoint
+
+
+def make_speculator(model: Model, draft: Checkpoint | None, proved: Proved) -> Speculator | None:
     """Returns what drafts for this backend, if anything does, and warns of what has no effect."""
     wanted, report = Speculation.of(model.settings), model.report
     if report.backend != "native":
@@ -52,29 +69,33 @@ def make_speculator(model: Model, tokenizer: Tokenizer, proved: Proved) -> Specu
             "option.speculative_draft_model has no effect: it needs one rank's CPU kernels."
         )
     length = wanted.length if wanted.length is not None else _DEFAULT_LENGTH * is_exact
-    report.speculative_length = length
+    if length > MAX_DRAFT:
+        report.warn(f"Drafts have at most {MAX_DRAFT} tokens, and not the {length} that were set.")
+    report.speculative_length = length = min(length, MAX_DRAFT)
     if not length:
         if wanted.draft_model and is_exact:
             report.warn("The draft model has no effect, as option.speculative_length is 0.")
         return None
-    if not (wanted.draft_model and is_exact):
+    if not (wanted.draft_model and draft and is_exact):
         return Speculator(length)
 
-    folder = fetch_draft_model(wanted.draft_model, wanted.revision, model.model_dir)
-    try:
-        settings = Settings(trust_remote_code=model.settings.trust_remote_code)
-        checkpoint = Deployed(Sources(folder), settings, {}).base
-        _require_same_tokens(load_tokenizer(checkpoint, settings), tokenizer)
-        draft_model = _load(checkpoint, model, proved)
-    except Exception as error:
-        raise StartupError(
-            f"Cannot draft with {wanted.draft_model}: {describe(error).removesuffix('.')}.\n"
-            "Set option.speculative_draft_model to a small model of a native family with the "
-            "served model's tokenizer, or remove it."
-        ) from error
+    with _explaining_failure(wanted.draft_model):
+        draft_model = _load(draft, model, proved)
     report.draft_model = wanted.draft_model
     logger.info("%s drafts up to %d tokens a step", wanted.draft_model, length)
     return Speculator(length, draft_model)
+
+
+@contextmanager
+def _explaining_failure(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise StartupError(
+            f"Cannot draft with {name}: {describe(error).removesuffix('.')}.\n"
+            "Set option.speculative_draft_model to a small model of a native family with the "
+            "served model's tokenizer, or remove it."
+        ) from error
 
 
 def _require_same_tokens(draft: Tokenizer, served: Tokenizer) -> None:

@@ -20,7 +20,7 @@ from rollserve.config.settings import Settings
 from rollserve.config.speculation import Speculation
 from rollserve.dispatch.candidates import generation_backend, generation_candidates, task_candidates
 from rollserve.dispatch.select import select_backend
-from rollserve.dispatch.speculation import make_speculator
+from rollserve.dispatch.speculation import find_draft_model, make_speculator
 from rollserve.distributed.follower import run_follower
 from rollserve.distributed.leader import LeaderRunner
 from rollserve.engine.client import EngineClient
@@ -89,9 +89,10 @@ def start_generation(model: Model, prefer_native: bool = True) -> RunningModel:
     settings, report = model.settings, model.report
     with reporter.publishing(report):
         context = _load_context(model)
+        draft = find_draft_model(model, context)  # so that a mistake in it shows before the proof
         proved = _select_for_generation(context, prefer_native)
         model_info = _model_info(model, context.tokenizer, proved)
-        speculator = make_speculator(model, context.tokenizer, proved)
+        speculator = make_speculator(model, draft, proved)
         engine = _start_engine(model_info, proved, settings, report.max_batch_size, speculator)
         _refuse_unsupported(settings, report.backend == "vllm")
         model.require_unchanged_files()
@@ -140,7 +141,7 @@ def _load_context(model: Model) -> LoadContext:
     """Loads the tokenizer and detects the hardware, which all candidates share."""
     settings, report, deployed = model.settings, model.report, model.deployed
     tokenizer = load_tokenizer(deployed.base, settings)
-    if template := settings.chat_template:
+    if template := settings.chat_template or _template_beside_gguf(model):
         tokenizer.pretrained.chat_template = read_chat_template(template, model.model_dir)
     if torch.cuda.is_available():
         settings = with_checkpoint_dtype(settings, model.checkpoint.config)
@@ -160,6 +161,19 @@ def _load_context(model: Model) -> LoadContext:
     tokens = [i % vocab_size for i in tokenizer.pretrained.encode(probes.TEXT, verbose=False)]
     merged = (lambda: deployed.whole) if deployed.unmerged_adapter else None
     return LoadContext(model.checkpoint, settings, hardware, tokenizer, tokens, report, merged)
+
+
+def _template_beside_gguf(model: Model) -> str | None:
+    """Returns the name of a chat template that was deployed with a GGUF file, if one was."""
+    file, name = model.deployed.sources.base, "chat_template.jinja"
+    if not (
+        file.is_file() and (model.model_dir / name).is_file() and file.parent == model.model_dir
+    ):
+        return None
+    logger.info(
+        "Chats are rendered by %s, and not by the GGUF file's template", file.with_name(name)
+    )
+    return name
 
 
 def _select_for_generation(context: LoadContext, prefer_native: bool) -> Proved:
@@ -282,10 +296,11 @@ def _why_not_quantized(context: LoadContext, proved: Proved, attempt: Attempt) -
     settings, checkpoint = context.settings, context.checkpoint
     if proved.bits or not (settings.bits or settings.quantize != "none"):
         return None
-    if not settings.bits:  # it names a checkpoint's format, as other servers need
-        is_honoured = checkpoint.quantized_by or attempt.backend == "vllm"
-        return None if is_honoured else ". Use int8 or int4"
-    if not checkpoint.quantized_kinds:
-        return ": it needs the native backend's own kernels"
-    is_its_own_name = settings.quantize.startswith(str(checkpoint.quantized_by))
-    return None if is_its_own_name else ": weights that are already quantised are not rounded again"
+    method = (checkpoint.quantized_by or "").replace("_", "-")
+    if method and settings.quantize.replace("_", "-").startswith(method):
+        return None  # it names the checkpoint's format, as other servers need
+    if not settings.bits and attempt.backend == "vllm":
+        return None
+    if checkpoint.quantized_kinds:
+        return f": the weights are already quantised, by {method}, and are not rounded again"
+    return ": it needs the native backend's own kernels" if settings.bits else ". Use int8 or int4"

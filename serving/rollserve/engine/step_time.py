@@ -34,8 +34,8 @@ class StepTime:
 
     def tokens_within(self, seconds: float) -> int:
         """Returns how many tokens a step of that length can have, or 0 before any was timed."""
-        # A larger step is no slower for each token, so this errs on the short side. Where reading
-        # alone takes about that long, a step may as well use the arithmetic that it hides.
+        # The rate is the latest step's, so the first chunk at a much longer context overshoots.
+        # Where reading alone takes about that long, a step may as well use the arithmetic it hides.
         return int(max(seconds, 1.5 * self._reading) * self._tokens_per_second)
 
 

@@ -106,6 +106,12 @@ class Deployed:
         graphs, leave no place for a request's own adapter, and need one path on every host.
         """
         adapter, settings = self.sources.adapter, self._settings
+        if adapter and settings.lora and (method := self.base.quantized_by):
+            raise StartupError(
+                f"With option.enable_lora, the adapter in {adapter} would have to be merged into "
+                f"its base, which is in {method}. Remove that setting, or move the adapter to "
+                "adapters/NAME/ and have requests name it."
+            )
         if not adapter or visible_gpus() or settings.lora or Placement.from_launcher(os.environ):
             return None
         if read_json(adapter / ADAPTER_CONFIG).get("task_type") not in (None, "CAUSAL_LM"):
@@ -117,8 +123,8 @@ class Deployed:
         except StartupError as error:  # then peft merges it, or says why it cannot
             if base.quantized_by:
                 raise StartupError(
-                    f"Cannot serve the adapter in {adapter} on a quantised base: {error}\n"
-                    "Set option.model_id to the unquantised base, into which it can be merged."
+                    f"Cannot serve the adapter in {adapter} on a base in {base.quantized_by}: "
+                    f"{error}\nSet option.model_id to the original base, so that it can be merged."
                 ) from None
             return None
         if base.quantized_by:  # into which nothing can be merged

@@ -12,7 +12,7 @@ from rollserve.backends.native.families.base import Config
 from rollserve.backends.native.layers.weight_specs import LinearSpec
 from rollserve.backends.native.shard import WHOLE
 from rollserve.backends.native.spec import ModelSpec
-from rollserve.weights.checkpoint import Checkpoint, Entry
+from rollserve.weights.checkpoint import QUANTIZATION_KEYS, Checkpoint, Entry
 from rollserve.weights.decoded import decoded
 from rollserve.weights.matrix import Shape, StoredMatrix
 
@@ -51,7 +51,8 @@ class SlicedCheckpoint(Checkpoint):
         self.folder = whole.folder
         self.arguments = dict(config), list(indices)  # with which another rank makes the same slice
         self.config = with_blocks(config, indices)
-        self.config.pop("quantization_config", None)  # as `read` gives transformers plain tensors
+        for setting in QUANTIZATION_KEYS:  # as `read` gives transformers plain tensors
+            self.config.pop(setting, None)
         self.config |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
         self.config["vocab_size"] = min(spec.vocab_size, VOCAB_SIZE)
         if "vocab_size_per_layer_input" in config:

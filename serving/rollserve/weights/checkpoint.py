@@ -21,6 +21,10 @@ from rollserve.weights.matrix import StoredMatrix
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPES = _FLOATS | {"F8_E4M3": FP8, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8}
+QUANTIZATION_KEYS = (
+    "quantization_config",
+    "compression_config",
+)  # the second in early vLLM uploads
 # Where some tools put what others put in the config's `quantization_config`.
 _QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -103,7 +107,8 @@ class Checkpoint:
     def quantization(self) -> dict[str, Any]:
         """The settings of the format that its matrices are in. Plain ones have none."""
         configs = self.config, self.config.get("text_config") or {}
-        given: Any = next(filter(None, (own.get("quantization_config") for own in configs)), {})
+        found = (own.get(key) for own in configs for key in QUANTIZATION_KEYS)
+        given: Any = next(filter(None, found), {})
         settings = given if isinstance(given, dict) else {"quant_method": given}
         for name, method in _QUANTIZATION_FILES.items():
             if "quant_method" not in settings and (self.folder / name).exists():

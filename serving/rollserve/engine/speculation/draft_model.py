@@ -4,8 +4,9 @@ It computes a sequence only when asked to draft for it, so it costs a full batch
 """
 
 import math
+import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rollserve.config import MAX_DRAFT
@@ -41,25 +42,31 @@ class DraftModel:
         )
         # Their `num_computed` counts no draft token. Those that prove right are computed again.
         self._sequences: dict[str, SequenceState] = {}
+        self._prompt_token_seconds = 0.0  # It rises slowly, as a step may be held up
 
-    def prepare(self, served: Sequence[SequenceState]) -> set[str]:
+    def prepare(self, served: Sequence[SequenceState], saving: Callable[[str], float]) -> set[str]:
         """Catches up on the served model's sequences. Returns the ids that it can now draft for.
 
-        A long prompt takes several calls, so that no stream has to wait for all of it.
+        A long prompt takes several calls, so that no stream has to wait for all of it. It is left
+        alone while it would take longer than the seconds that drafts are expected to be `saving`.
         """
         self._cache.begin_step()
         ready, plan, budget = set(), [], _MAX_CHUNK
         for sequence in filter(None, map(self._follow, served)):
             if not sequence.num_uncomputed:  # it was preempted after the last draft
                 continue
+            seconds = sequence.num_uncomputed * self._prompt_token_seconds
             if sequence.num_uncomputed <= MAX_DRAFT + 1:
                 ready.add(sequence.id)
-            elif budget:
+            elif budget and seconds <= saving(sequence.id):
                 count = min(budget, sequence.num_uncomputed - 1)
                 plan.append(self._advance(sequence, count, samples=False))
                 budget -= count
         if plan:
+            began = time.monotonic()
             self._runner.run(plan)
+            latest = (time.monotonic() - began) / (_MAX_CHUNK - budget)
+            self._prompt_token_seconds = min(latest, 1.2 * self._prompt_token_seconds or latest)
         return ready
 
     def next_tokens(self, queries: Sequence[Query]) -> list[tuple[int, float] | None]:

@@ -16,6 +16,7 @@ from rollserve.engine.types import Request
 logger = logging.getLogger(__name__)
 
 _SURE_LOOKUP = 0.7  # a chance above which the draft model is not asked
+_SHORT_REPLY = 32  # tokens. A reply is expected to go on for this long, or as long as it has
 
 
 class _Guess(NamedTuple):
@@ -62,6 +63,12 @@ class _Drafter:
         self.next_guess = _Guess(*found, self.by_lookup) if found else None
 
     @property
+    def num_expected_tokens(self) -> int:
+        """How many more tokens the reply is likely to have."""
+        most = self.request.max_new_tokens - self.num_generated
+        return min(most, max(self.num_generated, _SHORT_REPLY))
+
+    @property
     def next_chance(self) -> float:
         """The chance that the next guess is right, and all before it."""
         guess = self.next_guess
@@ -84,6 +91,11 @@ class _Payoff:
         return (self._num_expected + sum(chances)) * before > self._num_expected * (
             after + drafting_seconds
         )
+
+    def saving(self, chance: float, drafting_seconds: float) -> float:
+        """Returns the seconds that one of its tokens takes less, if each step has such a draft."""
+        plain = self._seconds(self.num_rows) / self.num_rows
+        return plain - (plain + drafting_seconds) / (1 + chance)
 
     def add(self, chance: float) -> None:
         self.num_rows += 1
@@ -140,8 +152,14 @@ class Speculator:
         if not (self._model and self._is_worth_a_step([d for _, d in unsure], payoff)):
             self._model_seconds *= 0.99  # or one slow step could keep it from ever running again
             return set()
+
+        def saving(sequence_id: str) -> float:
+            drafter = self._drafters[sequence_id]
+            each = payoff.saving(drafter.by_model.mean, self._model_seconds / len(unsure))
+            return drafter.num_expected_tokens * each
+
         try:
-            return self._model.prepare([sequence for sequence, _ in unsure])
+            return self._model.prepare([sequence for sequence, _ in unsure], saving)
         except Exception:
             self._give_up_model()
             return set()

@@ -15,17 +15,18 @@ from rollserve.files import writing
 from rollserve.loading.gguf.config import read_config, read_generation_config
 from rollserve.loading.gguf.file import GgufFile
 from rollserve.loading.gguf.tensors import rename_tensors
-from rollserve.loading.gguf.tokenizer import end_token_ids, write_tokenizer
+from rollserve.loading.gguf.tokenizer import end_token_ids, write_chat_templates, write_tokenizer
 from rollserve.weights.formats.gguf import INDEX
 
 
 def write_gguf_folder(path: Path, needs_tokenizer: bool, into: Path) -> None:
     """`path` is the file, or the first of a split one."""
-    file = GgufFile(path)
     try:
+        file = GgufFile(path)
         config = read_config(file)
         small, index = rename_tensors(file, config)
         generation_config = read_generation_config(file) | {"eos_token_id": end_token_ids(file)}
+        write_chat_templates(file, into)
         if needs_tokenizer:
             write_tokenizer(file, into)
     except UnsupportedModelError as error:

@@ -20,8 +20,11 @@ _SAMPLING = {
 
 
 def read_config(file: GgufFile) -> Config:
-    if file.metadata.get("general.type", "model") != "model":
-        raise UnsupportedModelError(f"it holds a {file.metadata['general.type']}, not a model")
+    if (kind := file.metadata.get("general.type", "model")) != "model":
+        raise UnsupportedModelError(
+            f"its general.type is {kind}, not model. Name the model's own file, and give any "
+            "adapter in PEFT's format"
+        )
     if file.architecture not in _ARCHITECTURES:
         raise UnsupportedModelError(
             f"its architecture is {file.architecture}, and GGUF files are read only for "
@@ -83,8 +86,10 @@ def _llama(keys: Keys, config: Config) -> Config:
 
 def _granite(keys: Keys, config: Config) -> Config:
     keys.require("rope.scaling.finetuned", True)  # which here says whether there is any RoPE
-    keys.require("expert_shared_feed_forward_length", 0)
-    own = _llama(keys, config)
+    own, kv_heads = _llama(keys, config), config["num_key_value_heads"]
+    if isinstance(kv_heads, list):  # Granite 4 without Mamba layers, whose MLP is its shared expert
+        own["num_key_value_heads"] = kv_heads[0]
+        own["intermediate_size"] = keys("expert_shared_feed_forward_length")
     return own | {
         "model_type": "granitemoe" if "num_local_experts" in own else "granite",
         "attention_multiplier": keys("attention.scale", config["head_dim"] ** -0.5),

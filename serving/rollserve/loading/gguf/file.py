@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rollserve.artifacts.gguf_files import parts_of
 from rollserve.backends.damage import refuse_zero_tail
-from rollserve.errors import StartupError
+from rollserve.errors import StartupError, UnsupportedModelError
 from rollserve.files import reading
 from rollserve.kernels.quantized_matrix import dense
 from rollserve.weights.formats.gguf import GgufTensor
@@ -24,6 +24,20 @@ class _Reader(gguf.GGUFReader):
         self, offset: int, dtype: DTypeLike, count: int = 1, override_order: Any = None
     ) -> NDArray[Any]:
         return np.frombuffer(self.data, dtype, int(count), int(offset))
+
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        for field in fields:
+            *_, (number,), _ = field.parts
+            if number not in gguf.GGML_QUANT_SIZES:
+                raise unreadable_type(field.name, f"numbered {number}")
+        super()._build_tensors(start_offs, fields)
+
+
+def unreadable_type(tensor: str, type_name: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"its tensor {tensor} is of the type {type_name}, which rollserve cannot read. "
+        "Choose another quantisation, such as Q4_K_M"
+    )
 
 
 class GgufFile:

@@ -15,7 +15,8 @@ _REQUIRED: Any = object()
 # These repeat what the tensors' shapes say, or concern only images or training.
 _HARMLESS = {
     "attention.value_length", "attention.value_length_swa", "rope.dimension_sections",
-    "rope.scaling.original_context_length", "vocab_size",
+    "rope.scaling.original_context_length", "vocab_size", "expert_shared_feed_forward_length",
+    "ssm.conv_kernel", "ssm.group_count", "ssm.inner_size", "ssm.state_size", "ssm.time_step_rank",
 }  # fmt: skip
 
 

@@ -17,9 +17,8 @@ def rope_scaling(keys: Keys, config: Config, truncates: bool = True) -> Config:
     scaling: Config | None = None
     if keys.has_tensor("rope_factors_long.weight"):
         scaling = _by_pair(keys, "rope_factors_short.weight", "rope_factors_long.weight", trained)
-    elif keys.has_tensor(
-        "rope_freqs.weight"
-    ):  # Llama 3's scaling, of which only the result is kept
+    elif keys.has_tensor("rope_freqs.weight"):
+        # Llama 3's scaling, of which only the result is kept.
         longest = config["max_position_embeddings"]
         scaling = _by_pair(keys, "rope_freqs.weight", "rope_freqs.weight", longest)
     elif kind == "linear" and factor != 1:
@@ -32,8 +31,10 @@ def rope_scaling(keys: Keys, config: Config, truncates: bool = True) -> Config:
             "beta_fast": keys("rope.scaling.yarn_beta_fast", 32.0),
             "beta_slow": keys("rope.scaling.yarn_beta_slow", 1.0),
             "truncate": keys("rope.scaling.yarn_truncate", truncates),
-            "attention_factor": keys("rope.scaling.yarn_attn_factor", None),
         }
+        # llama.cpp passes over this. So does transformers where it came from `attn_factor`, as
+        # DeepSeek's did, and the file does not say whether it came from that or `attention_factor`.
+        keys("rope.scaling.yarn_attn_factor", None)
     return {"rope_theta": keys("rope.freq_base", 10000.0), "rope_scaling": scaling}
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rollserve.errors import UnsupportedModelError
-from rollserve.loading.gguf.file import GgufFile
+from rollserve.loading.gguf.file import GgufFile, unreadable_type
 from rollserve.loading.gguf.keys import REMEDY, Config
 from rollserve.loading.gguf.names import parameter_name
 from rollserve.weights.formats.ggml_types import DENSE_TYPES, QUANTIZED_TYPES
@@ -55,10 +55,7 @@ def _parameters(file: GgufFile, config: Config) -> Iterator[tuple[str, _Paramete
     """Yields each of transformers' parameters, after GGUF's name for a tensor that is just that."""
     for name, tensor in file.tensors.items():
         if tensor.type not in DENSE_TYPES | QUANTIZED_TYPES:
-            raise UnsupportedModelError(
-                f"its tensor {name} is of the type {tensor.type}, which rollserve cannot read. "
-                "Choose another quantisation, such as Q4_K_M"
-            )
+            raise unreadable_type(name, tensor.type)
         block = re.match(r"(blk\.(\d+)\.)(\w+)(.*)", name)
         if not block:
             if not name.startswith("rope_"):  # which the config has

@@ -72,6 +72,8 @@ _ENDS = {
     "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>",
     "<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "</s>",
 }  # fmt: skip
+# Some files mark these as ordinary tokens. Only "</s>" ever is one, as in Qwen's vocabulary.
+_MARKERS = (_ENDS - {"</s>"}) | {"<|im_start|>", "<start_of_turn>"}
 
 
 def _get(file: GgufFile, key: str, default: Any = None) -> Any:
@@ -81,7 +83,10 @@ def _get(file: GgufFile, key: str, default: Any = None) -> Any:
 def _tokens(file: GgufFile, *types: TokenType) -> Iterator[tuple[int, str]]:
     """Yields the ids and the texts of the tokens of these types."""
     pairs = zip(_get(file, "tokens", ()), _get(file, "token_type", ()), strict=False)
-    return ((index, token) for index, (token, kind) in enumerate(pairs) if kind in types)
+    for index, (token, kind) in enumerate(pairs):
+        is_mislabelled = kind == TokenType.NORMAL and token in _MARKERS
+        if (TokenType.CONTROL if is_mislabelled else kind) in types:
+            yield index, token
 
 
 def end_token_ids(file: GgufFile) -> list[int]:
@@ -94,38 +99,57 @@ def end_token_ids(file: GgufFile) -> list[int]:
 
 
 def write_tokenizer(file: GgufFile, into: Path) -> None:
-    """Writes tokenizer.json and tokenizer_config.json, with any chat templates."""
-    kind, tokens = _get(file, "model"), _get(file, "tokens")
-    if kind == "gpt2":
-        tokenizer, adds_bos = _byte_level(file)
+    """Writes tokenizer.json and tokenizer_config.json."""
+    if (kind := _get(file, "model")) == "gpt2":
+        tokenizer = _byte_level(file)
     elif kind in ("llama", "gemma4"):
-        tokenizer, adds_bos = _sentencepiece(file), True
+        tokenizer = _sentencepiece(file)
     else:
         raise UnsupportedModelError(f"its tokenizer is of the kind {kind!r}. {_REMEDY}")
-    ids = {name: _get(file, f"{key}_token_id") for name, key in _SPECIAL_TOKENS.items()}
-    named = {name: tokens[index] for name, index in ids.items() if index in range(len(tokens))}
-    if _get(file, "add_bos_token", adds_bos) and (bos := named.get("bos_token")):
+    if bos := _added_bos(file):
         tokenizer.post_processor = processors.TemplateProcessing(
-            [bos, "$A"], [bos, "$A", bos, "$B"], [(bos, ids["bos_token"])]
+            [bos, "$A"], [bos, "$A", bos, "$B"], [(bos, _get(file, "bos_token_id"))]
         )
     tokenizer.save(str(into / "tokenizer.json"), pretty=False)
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", **named}
-    (into / "tokenizer_config.json").write_text(json.dumps(config | _templates(file)))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", **_special_tokens(file)}
+    (into / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def _templates(file: GgufFile) -> dict[str, Any]:
-    key = "tokenizer.chat_template"
-    templates = {"default": file.metadata[key]} if key in file.metadata else {}
-    if not (others := file.metadata.get(f"{key}s")):
-        return {"chat_template": templates.get("default")}
-    templates |= {name: file.metadata[f"{key}.{name}"] for name in others}
-    return {"chat_template": [{"name": n, "template": text} for n, text in templates.items()]}
+def write_chat_templates(file: GgufFile, into: Path) -> None:
+    """Writes each to the file where transformers looks for it, whichever tokenizer is used."""
+    key, bos = "tokenizer.chat_template", _added_bos(file)
+    paths = {key: into / "chat_template.jinja"} if key in file.metadata else {}
+    for name in file.metadata.get(f"{key}s", ()):
+        paths[f"{key}.{name}"] = into / "additional_chat_templates" / Path(f"{name}.jinja").name
+    for own_key, path in paths.items():
+        template = file.metadata[own_key]
+        # llama.cpp adds the BOS to a rendered chat, so Unsloth takes it out of the template.
+        if bos and bos not in template and "bos_token" not in template:
+            template = "{{ bos_token }}" + template
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(template, "utf-8")
 
 
-def _byte_level(file: GgufFile) -> tuple[Tokenizer, bool]:
-    """Returns the tokenizer, and whether it usually adds a BOS."""
+def _special_tokens(file: GgufFile) -> dict[str, str]:
+    tokens = _get(file, "tokens", ())
+    ids = {name: _get(file, f"{key}_token_id") for name, key in _SPECIAL_TOKENS.items()}
+    return {name: tokens[index] for name, index in ids.items() if index in range(len(tokens))}
+
+
+def _added_bos(file: GgufFile) -> str | None:
+    """Returns the token that begins every prompt, if one does."""
+    kind, rules = _get(file, "model"), _RULES.get(_get(file, "pre"), _Rules())
+    adds_bos = _get(file, "add_bos_token", kind == "llama" or rules.adds_bos)
+    # Gemma 4 needs it, though some of its published files say otherwise.
+    return _special_tokens(file).get("bos_token") if adds_bos or kind == "gemma4" else None
+
+
+def _byte_level(file: GgufFile) -> Tokenizer:
     if (name := _get(file, "pre")) not in _RULES:
-        raise UnsupportedModelError(f"its pre-tokenizer, {name!r}, is unknown. {_REMEDY}")
+        problem = (
+            f"its pre-tokenizer, {name!r}, is unknown" if name else "it names no pre-tokenizer"
+        )
+        raise UnsupportedModelError(f"{problem}. {_REMEDY}")
     rules = _RULES[name]
     vocabulary = _vocabulary(_get(file, "tokens"))
     tokenizer = Tokenizer(models.BPE(vocabulary, _merges(file), ignore_merges=rules.ignores_merges))
@@ -137,7 +161,7 @@ def _byte_level(file: GgufFile) -> tuple[Tokenizer, bool]:
     if rules.normalises:
         tokenizer.normalizer = normalizers.NFC()
     _add_tokens(tokenizer, file, _get(file, "tokens"))
-    return tokenizer, rules.adds_bos
+    return tokenizer
 
 
 def _sentencepiece(file: GgufFile) -> Tokenizer:
