@@ -23,6 +23,8 @@ def main() -> None:
             }
         running: list[genai.GenerationHandle] = []
         tokens = {"prompt": 0, "output": 0}
+        # As the HTTP client does for the others, before it starts its clock.
+        pipeline.generate(["Warm up."], [genai.GenerationConfig(max_new_tokens=4)])
         began, pause = time.perf_counter(), 0.0
         while waiting or running:
             while waiting and len(running) < workload["clients"]:

@@ -31,7 +31,7 @@ Figures = dict[str, dict[str, list[servers.Figure]]]  # by contestant, then work
 
 class Contestant(NamedTuple):
     start: Callable[[Model], AbstractContextManager[Measure]]
-    bits: int  # of its weights. It is compared with those that have as many
+    bits: int  # of its weights. It is compared with those that have at least as many
 
 
 _LLAMA_16 = "bf16" if servers.HAS_BF16 else "f16"
@@ -119,7 +119,7 @@ def describe(model: Model, figures: Figures, workloads: list[Workload], machine:
     for ours in filter(medians.__contains__, OURS):
         speeds, bits = medians[ours], CONTESTANTS[ours].bits
         peers = (name for name in medians if not name.startswith("rollserve"))
-        if rivals := [medians[name] for name in peers if CONTESTANTS[name].bits == bits]:
+        if rivals := [medians[name] for name in peers if CONTESTANTS[name].bits >= bits]:
             ratios = map(truediv, speeds, map(max, zip(*rivals, strict=True)))
             rows.append([f"**{ours} / its best peer**", *map("**{:.2f}x**".format, ratios), ""])
         ceilings = [machine.ceiling(model, workload, bits) for workload in workloads]
