@@ -6,8 +6,6 @@ import statistics
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from transformers import AutoTokenizer
-
 from benchmarks import quality, servers
 from benchmarks.publish import PAGE, publish, table
 from benchmarks.scaling import bare_runtime
@@ -31,7 +29,7 @@ _SCRIPTS = (
 def require_original_ids(model: Model, checkpoint: Checkpoint) -> None:
     """Fails unless the file's tokenizer is the original's: on prose, code and other scripts."""
     ours = load_tokenizer(checkpoint, Settings()).pretrained
-    original = AutoTokenizer.from_pretrained(model.folder)
+    original = quality.saved_tokenizer(model)
     sources = [*PAGE.parent.glob("*.md"), *Path(__file__).parent.glob("*.py")]
     chat = original.apply_chat_template([{"role": "user", "content": _SCRIPTS}], tokenize=False)
     for text in (_SCRIPTS, chat, *map(Path.read_text, sources)):

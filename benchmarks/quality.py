@@ -11,10 +11,11 @@ import tempfile
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks import servers
 from benchmarks.publish import PAGE, publish, table
@@ -37,11 +38,18 @@ RUN, SCORED = 512, 255
 def prose() -> str:
     pages = "\n".join(path.read_text() for path in sorted(PAGE.parent.glob("*.md")) if path != PAGE)
     plain = re.sub(r"(?s)```.*?```|(?m:^[|#][^\n]*)|[`*\[]|\]\(.*?\)", "", pages)
-    return "\n\n".join(" ".join(part.split()) for part in plain.split("\n\n") if part.strip())
+    paragraphs = (" ".join(part.split()) for part in plain.split("\n\n"))
+    # llama.cpp and Granite's own tokenizer split blank lines before a digit differently.
+    return "\n\n".join(text for text in paragraphs if text and not text[0].isdigit())
+
+
+def saved_tokenizer(model: Model) -> Any:
+    """Loads tokenizer.json as it is. transformers 5's GPT-2 class drops its rule for digits."""
+    return PreTrainedTokenizerFast.from_pretrained(model.folder)
 
 
 def cut_into_runs(model: Model, text: str, most: int) -> Tensor:
-    tokenizer = AutoTokenizer.from_pretrained(model.folder)
+    tokenizer = saved_tokenizer(model)
     tokens: Tensor = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0]
     return tokens[: len(tokens) // RUN * RUN].view(-1, RUN)[:most]
 

@@ -148,7 +148,6 @@ def vllm(model: Model) -> Iterator[Measure]:
     command += [
         "--dtype",
         "bfloat16" if HAS_BF16 else "float32",
-        "--enforce-eager",
         "--max-model-len",
         2048,
     ]

@@ -16,6 +16,7 @@ NOTICE = (
     "will be charged. The reading group will meet in the school instead, and the children's hour "
     "is cancelled until the spring. We expect to open again on the first Monday of March."
 )
+NUM_ROUNDS = 3
 TASKS = {
     "Copying": [f"Repeat this text exactly, word for word:\n\n{NOTICE}"],
     "Chat": [
@@ -55,9 +56,13 @@ def main() -> None:
     }
     rows = []
     with ExitStack() as stack:
-        running = [stack.enter_context(servers.rollserve(model, **way)) for way in ways.values()]
+        running = [
+            stack.enter_context(servers.rollserve(model, enable_prefix_caching=False, **way))
+            for way in ways.values()
+        ]
         for task, questions in TASKS.items():
-            replies = [[ask(server, question) for server in running] for question in questions]
+            asked = questions * NUM_ROUNDS
+            replies = [[ask(server, question) for server in running] for question in asked]
             if any(len({text for text, _, _ in alike}) != 1 for alike in replies):
                 raise SystemExit("Drafting changed a reply.")
             speeds = [

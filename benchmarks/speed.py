@@ -63,15 +63,13 @@ def race(
     figures: Figures = {}
     for bits in (16, 8, 4):
         rivals = [name for name in names if CONTESTANTS[name].bits == bits]
-        earlier: Figures = {}
         for first in range(0, len(rivals), at_once):
             with ExitStack() as stack:
                 running = {
                     name: stack.enter_context(CONTESTANTS[name].start(model))
                     for name in rivals[first : first + at_once]
                 }
-                earlier = take_turns(running, workloads * repeats, earlier)
-        figures |= earlier
+                figures = take_turns(running, workloads * repeats, figures)
     return figures
 
 

@@ -7,6 +7,7 @@ from importlib.resources import files
 import huggingface_hub
 import pytest
 import sentencepiece
+import tokenizers
 import torch
 import transformers
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
@@ -143,3 +144,17 @@ def test_other_vision_checkpoints(tmp_path, model_type):
     model, prompt = save_vision_model(model_type, tmp_path), tiny.TEXT[:40]
     expected = generated(model, tiny.byte_level_tokenizer().encode(prompt), 8)
     assert tokens_of(tmp_path, prompt, 8) == expected
+
+
+def test_the_saved_rules_for_words_outrank_those_of_gpt2s_class(tmp_path):
+    """SmolLM2's are of this kind."""
+    file = tiny.save("llama", tmp_path) / "tokenizer.json"
+    saved = tokenizers.Tokenizer.from_file(str(file))
+    plain = saved.encode("the ferry").ids
+    steps = [tokenizers.pre_tokenizers.Split("e", "isolated"), saved.pre_tokenizer]
+    saved.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
+    saved.save(str(file))
+    tiny.edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    with engine_for(tmp_path) as (started, _):
+        ours = started.model_info.tokenizer.pretrained.encode("the ferry")
+    assert ours == saved.encode("the ferry").ids != plain

@@ -132,6 +132,14 @@ def test_a_sentencepiece_vocabulary_gives_sentencepieces_ids(converted, case):
         assert ours.decode(ids) == text
 
 
+@pytest.mark.parametrize(("architecture", "count"), [("refact", 2), ("granitemoe", 3)])
+def test_granite_does_not_split_digits_off_first_as_refact_does(tmp_path, architecture, count):
+    file = GgufFile(LLAMA_CPP / "models/ggml-vocab-refact.gguf")
+    file.metadata["general.architecture"] = architecture
+    write_tokenizer(file, tmp_path)
+    assert len(Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode("   3")) == count
+
+
 def test_gemma_4_has_its_bos_whatever_the_file_says(tmp_path):
     file = GgufFile(LLAMA_CPP / "models/ggml-vocab-gemma-4.gguf")
     file.metadata["tokenizer.ggml.add_bos_token"] = False

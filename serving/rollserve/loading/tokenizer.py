@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import transformers
 
 from rollserve.backends.native.families import reference_config_of
@@ -32,6 +33,7 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
             **_options(checkpoint),
         )
         pretrained.chat_template = pretrained.chat_template or _other_template(folder)
+        _keep_saved_pre_tokenizer(pretrained, folder / "tokenizer.json")
         tokenizer = Tokenizer(pretrained)
     except Exception as error:
         if "trust_remote_code" in str(error):
@@ -68,6 +70,16 @@ def _options(checkpoint: Checkpoint) -> dict[str, Any]:
     if "tokenizer_config.json" not in names:
         options |= {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
     return options
+
+
+def _keep_saved_pre_tokenizer(pretrained: Any, file: Path) -> None:
+    """Undoes transformers 5's GPT2Tokenizer, which splits words as GPT-2 does, whatever was saved.
+
+    Many models name that class, and some were trained with other rules, such as SmolLM2 for digits.
+    """
+    if type(pretrained).__name__ == "GPT2Tokenizer" and pretrained.is_fast and file.exists():
+        saved = tokenizers.Tokenizer.from_file(str(file))
+        pretrained.backend_tokenizer.pre_tokenizer = saved.pre_tokenizer
 
 
 def _other_template(folder: Path) -> str | None:

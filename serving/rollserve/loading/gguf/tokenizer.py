@@ -150,7 +150,9 @@ def _byte_level(file: GgufFile) -> Tokenizer:
             f"its pre-tokenizer, {name!r}, is unknown" if name else "it names no pre-tokenizer"
         )
         raise UnsupportedModelError(f"{problem}. {_REMEDY}")
-    rules = _RULES[name]
+    # Granite 3 has Refact's vocabulary, by which the converter knows it, but no rule for digits.
+    is_granite_3 = name == "refact" and file.architecture.startswith("granite")
+    rules = _RULES["gpt-2" if is_granite_3 else name]
     vocabulary = _vocabulary(_get(file, "tokens"))
     tokenizer = Tokenizer(models.BPE(vocabulary, _merges(file), ignore_merges=rules.ignores_merges))
     steps: list[Any] = [Digits(individual_digits=True)] if rules.splits_digits else []
