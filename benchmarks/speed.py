@@ -1,13 +1,14 @@
 """Throughput on the workloads. Contestants stay up and take turns, round after round."""
 
 import argparse
+import json
 import re
 import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -34,18 +35,41 @@ class Contestant(NamedTuple):
     bits: int  # of its weights. It is compared with those that have at least as many
 
 
+# A cache's pages cost a tenth of a prompt's time when they are first touched, on some virtual
+# machines. vLLM touches its own as it starts, and these prompts do so for the others that page.
+_FILL_CACHE = Workload("fill", 1, 6, (1024, 1024), (1, 1))
+
+
+@contextmanager
+def rollserve(model: Model, **options: object) -> Iterator[Measure]:
+    config = json.loads((model.folder / "config.json").read_text())
+    width = config["hidden_size"] * config["num_key_value_heads"] // config["num_attention_heads"]
+    token_bytes = 2 * config["num_hidden_layers"] * width * (2 if servers.HAS_BF16 else 4)
+    size = _FILL_CACHE.requests * 1024 * token_bytes
+    with servers.rollserve(model, kv_cache_memory_bytes=size, **options) as measure:
+        measure(_FILL_CACHE)
+        yield measure
+
+
+@contextmanager
+def openvino(model: Model, kind: str) -> Iterator[Measure]:
+    with servers.openvino(model, kind) as measure:
+        measure(_FILL_CACHE)
+        yield measure
+
+
 _LLAMA_16 = "bf16" if servers.HAS_BF16 else "f16"
 CONTESTANTS = {
-    "rollserve": Contestant(servers.rollserve, 16),
-    "OpenVINO fp16": Contestant(partial(servers.openvino, kind="fp16"), 16),
+    "rollserve": Contestant(rollserve, 16),
+    "OpenVINO fp16": Contestant(partial(openvino, kind="fp16"), 16),
     f"vLLM {'bf16' if servers.HAS_BF16 else 'fp32'}": Contestant(servers.vllm, 16),
     f"llama.cpp {_LLAMA_16}": Contestant(partial(servers.llama_cpp, kind=_LLAMA_16), 16),
     "transformers generate": Contestant(servers.generate, 16),
     "rollserve scheduler": Contestant(partial(servers.rollserve, rolling_batch="scheduler"), 16),
-    "rollserve int8": Contestant(partial(servers.rollserve, quantize="int8"), 8),
-    "OpenVINO int8": Contestant(partial(servers.openvino, kind="int8"), 8),
+    "rollserve int8": Contestant(partial(rollserve, quantize="int8"), 8),
+    "OpenVINO int8": Contestant(partial(openvino, kind="int8"), 8),
     "llama.cpp q8_0": Contestant(partial(servers.llama_cpp, kind="q8_0"), 8),
-    "rollserve int4": Contestant(partial(servers.rollserve, quantize="int4"), 4),
+    "rollserve int4": Contestant(partial(rollserve, quantize="int4"), 4),
     "llama.cpp q4_k_m": Contestant(partial(servers.llama_cpp, kind="q4_k_m"), 4),
 }
 OURS = ("rollserve", "rollserve int8", "rollserve int4")
