@@ -107,9 +107,10 @@ def test_fifty_sampled_replies_all_fit_their_schema():
 
 
 @pytest.mark.parametrize(
-    ("name", "bits", "share"), [("bitsandbytes8", 8, 0.54), ("sym_int4", 4, 0.34)]
+    ("name", "bits", "share"), [("bitsandbytes8", 8, 0.54), ("sym_int4", 4, 0.38)]
 )
 def test_low_bit_weights(tmp_path, name, bits, share):
+    """The share of bf16's size for int4 is just under what Q4_K_M takes of this model."""
     properties = f"option.model_id={SMOLLM}\noption.quantize={name}"
     with Server(model_folder(tmp_path, properties)) as server:
         info, prompts = server.info, ["The capital of France is", "1, 2, 3, 4, 5,"]
