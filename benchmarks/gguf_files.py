@@ -18,7 +18,7 @@ from rollserve.loading.tokenizer import load_tokenizer
 from rollserve.weights.checkpoint import Checkpoint
 
 RACED = [shortened(WORKLOADS[name]) for name in ("single", "crowd", "prefill")]
-NUM_RUNS = 4  # of text, for the perplexity
+NUM_RUNS = 16  # of text, for the perplexity
 _SCRIPTS = (
     "  Fähre, cafe\u0301, naïve; Паром ушёл. 渡轮九点开。 "
     "フェリー 나룻배 العبّارة नौका เรือ 🚢👩‍👩‍👧\r\n"

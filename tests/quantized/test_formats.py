@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from rollserve.errors import StartupError
 from rollserve.proof.error import relative_error
+from rollserve.weights.checkpoint import Checkpoint
 from rollserve.weights.decoded import open_checkpoint
 from tests.quantized import writers
 from tests.scale.test_shards import InThreads
@@ -62,7 +63,7 @@ def test_the_weights_and_the_logits_are_the_librarys(saved, name, variant):
 @pytest.mark.parametrize(("name", "variant"), CASES)
 def test_it_is_proved_against_transformers_and_stays_in_low_bits(saved, name, variant):
     folder, plain = saved(name, variant)
-    info = info_for(folder, fallback=False, dtype="fp32", quantize="fp8")
+    info = info_for(folder, fallback=False, dtype="fp32", quantize=Checkpoint(folder).quantized_by)
     assert (info["backend"], info["warnings"]) == ("native", [])
     assert info["quantize"]
     checks = [check["detail"] for check in info["rungs"][0]["checks"]]

@@ -165,15 +165,11 @@ def _load_context(model: Model) -> LoadContext:
 
 def _template_beside_gguf(model: Model) -> str | None:
     """Returns the name of a chat template that was deployed with a GGUF file, if one was."""
-    file, name = model.deployed.sources.base, "chat_template.jinja"
-    if not (
-        file.is_file() and (model.model_dir / name).is_file() and file.parent == model.model_dir
-    ):
+    file, template = model.deployed.sources.base, model.model_dir / "chat_template.jinja"
+    if not (file.is_file() and file.parent == model.model_dir and template.is_file()):
         return None
-    logger.info(
-        "Chats are rendered by %s, and not by the GGUF file's template", file.with_name(name)
-    )
-    return name
+    logger.info("Chats are rendered by %s, and not by the GGUF file's template", template)
+    return template.name
 
 
 def _select_for_generation(context: LoadContext, prefer_native: bool) -> Proved:
@@ -302,5 +298,5 @@ def _why_not_quantized(context: LoadContext, proved: Proved, attempt: Attempt) -
     if not settings.bits and attempt.backend == "vllm":
         return None
     if checkpoint.quantized_kinds:
-        return f": the weights are already quantised, by {method}, and are not rounded again"
+        return f": weights that are stored in {checkpoint.quantized_by} are not rounded again"
     return ": it needs the native backend's own kernels" if settings.bits else ". Use int8 or int4"

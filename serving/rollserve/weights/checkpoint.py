@@ -21,10 +21,8 @@ from rollserve.weights.matrix import StoredMatrix
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPES = _FLOATS | {"F8_E4M3": FP8, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8}
-QUANTIZATION_KEYS = (
-    "quantization_config",
-    "compression_config",
-)  # the second in early vLLM uploads
+# Early compressed-tensors checkpoints have the second.
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # Where some tools put what others put in the config's `quantization_config`.
 _QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
