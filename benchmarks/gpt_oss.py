@@ -1,18 +1,16 @@
 """Serves gpt-oss-20b's published layout, on random weights. It needs 14 GB of temporary disk."""
 
 import argparse
-import json
-import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import httpx
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from benchmarks import servers
 from benchmarks.publish import publish, table
+from benchmarks.random_checkpoint import save_by_layer
 from benchmarks.servers import Model
 from benchmarks.speed import shortened
 from rollserve.bench.workloads import WORKLOADS
@@ -70,15 +68,9 @@ def save_checkpoint(folder: Path) -> None:
         "model.norm.weight": 1 + random(HIDDEN),
         "lm_head.weight": random(VOCAB, HIDDEN),
     }
-    save_file(outer, folder / "outer.safetensors")
-    tensors = layer()
-    for index in range(LAYERS):
-        tensors["mlp.router.weight"] = random(EXPERTS, HIDDEN, spread=0.02)
-        named = {f"model.layers.{index}.{name}": tensor for name, tensor in tensors.items()}
-        save_file(named, folder / f"layer-{index}.safetensors")
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    for file in Model.fetch(servers.SMOLLM).folder.glob("tokenizer*"):
-        shutil.copy(file, folder)
+    shared = layer()
+    routers = (random(EXPERTS, HIDDEN, spread=0.02) for _ in range(LAYERS))
+    save_by_layer(folder, CONFIG, outer, (shared | {"mlp.router.weight": own} for own in routers))
 
 
 def main() -> None:

@@ -1,17 +1,15 @@
 """Serves Llama 3.1 8B's shape in int4, on random weights. It needs 16 GB of temporary disk."""
 
 import argparse
-import json
-import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from safetensors.torch import save_file
 
 from benchmarks import servers
 from benchmarks.ceiling import Machine
 from benchmarks.publish import publish, table
+from benchmarks.random_checkpoint import save_by_layer
 from benchmarks.scaling import resident
 from benchmarks.servers import Model
 from benchmarks.speed import shortened
@@ -53,14 +51,7 @@ def save_checkpoint(folder: Path) -> None:
         }
 
     torch.manual_seed(0)
-    save_file(random(OUTER), folder / "outer.safetensors")
-    layer = random(LAYER)
-    for index in range(LAYERS):
-        named = {f"model.layers.{index}.{name}": tensor for name, tensor in layer.items()}
-        save_file(named, folder / f"layer-{index}.safetensors")
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    for file in Model.fetch(servers.SMOLLM).folder.glob("tokenizer*"):
-        shutil.copy(file, folder)
+    save_by_layer(folder, CONFIG, random(OUTER), [random(LAYER)] * LAYERS)
 
 
 def main() -> None:

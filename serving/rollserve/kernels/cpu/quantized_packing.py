@@ -22,9 +22,8 @@ _CODES = ("integers", "integer table", "float table", "fp8")
 _FACTOR_TYPES = (None, torch.float32, torch.float16, torch.bfloat16, torch.int8, FP8, torch.uint8)
 
 _BYTES_AT_ONCE = 1 << 20  # of codes, or of fp32 weights to quantise. Their copies stay in the cache
-_INTEGER_GROUP = (
-    32  # at most, as 8-bit activations lose more in longer ones unless they are rotated
-)
+# At most, as 8-bit activations lose more in longer groups unless they are rotated.
+_INTEGER_GROUP = 32
 
 
 class PanelLayout:
