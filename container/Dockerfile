@@ -36,11 +36,16 @@ RUN pip install --no-deps --constraint /pins/requirements.txt ${TORCH_INDEX:+--i
  && pip check
 
 FROM toolchain AS cuda-packages
-ARG EXTRAS
-# torch pins its own CUDA libraries and Triton. vLLM has to be free to move the other pins.
-RUN pip install --requirement /pins/requirements.txt \
- && if [ -n "$EXTRAS" ]; then pip install --requirement /pins/requirements-extras.txt; fi \
+# torch and vLLM pin their own CUDA libraries and Triton.
+RUN pip install --requirement /pins/requirements-cuda.txt \
  && python -c 'import torch; assert torch.version.cuda == "13.0", "the tag says cu130"'
+# FlashInfer would otherwise fetch or compile its kernels on an endpoint, which may have no network,
+# and has no nvcc. They are on its own index, or on a mirror of that.
+ARG FLASHINFER_INDEX
+RUN python -m flashinfer download-kernels ${FLASHINFER_INDEX:+ \
+      --cubin-index-url $FLASHINFER_INDEX --jit-cache-index-url $FLASHINFER_INDEX/cu130}
+ARG EXTRAS
+RUN [ -z "$EXTRAS" ] || pip install --constraint /pins/requirements-cuda.txt --requirement /pins/requirements-extras.txt
 
 FROM python AS runtime
 LABEL org.opencontainers.image.title=rollserve \
@@ -61,9 +66,9 @@ ENTRYPOINT ["entrypoint"]
 CMD ["serve"]
 
 FROM runtime AS cuda
-# Triton compiles a launcher in C for each kernel, at run time.
+# At run time, Triton compiles a launcher in C for each kernel, and torch.compile may compile C++.
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev \
+ && apt-get install --yes --no-install-recommends g++ python3-dev \
  && rm -rf /var/lib/apt/lists/*
 # Not in /usr/local/cuda/compat, from where NVIDIA's container toolkit may enable them by rules of
 # its own. The entry point decides. Loading one shows that it is there, and suits this base.
@@ -78,6 +83,9 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     TRITON_CACHE_DIR=/tmp/.cache/triton \
     CUDA_CACHE_PATH=/tmp/.cache/cuda \
+    FLASHINFER_WORKSPACE_BASE=/tmp \
+    TILELANG_CACHE_DIR=/tmp/.cache/tilelang \
+    TVM_FFI_CACHE_DIR=/tmp/.cache/tvm-ffi \
     VLLM_NO_USAGE_STATS=1
 COPY --from=cuda-packages /opt/rollserve /opt/rollserve
 COPY --from=wheel /wheel /wheel

@@ -90,7 +90,8 @@ def find_model(properties: Mapping[str, Any]) -> Model:
 def start_native_rolling_batch(model: Model) -> Batch:
     """Serves a generating model by the native backend, or by a fallback if that fails its proof.
 
-    Settings that name another backend, such as `option.rolling_batch=scheduler`, come first.
+    Settings that name another backend, such as `option.rolling_batch=scheduler`, come first. So
+    does vLLM on a GPU, where it is installed.
     """
     return RollingBatch(start.start_generation(model, prefer_native=True), model.settings)
 

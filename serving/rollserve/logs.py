@@ -75,10 +75,14 @@ def wants_json() -> bool:
     return os.getenv(JSON_LOGS, "").strip().lower() in ("1", "true", "yes", "on")
 
 
-def configure_logging() -> None:
+def log_handler() -> logging.Handler:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(wants_json()))
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    return handler
+
+
+def configure_logging() -> None:
+    logging.basicConfig(level=logging.INFO, handlers=[log_handler()])
     logging.captureWarnings(True)
     for chatty in ("httpx", "httpx2", "botocore"):  # they log each request, or each key found
         logging.getLogger(chatty).setLevel(logging.WARNING)

@@ -23,7 +23,7 @@ class Service:
         self._batch: api.Batch
         if not model.generates:  # an embedder, a classifier or another pipeline
             self._batch = api.start_dynamic_batch(model)
-        elif model.family in api.NATIVE_FAMILIES:  # our own decoder and kernels, on a paged cache
+        elif model.family in api.NATIVE_FAMILIES:  # our own decoder and kernels, or on a GPU vLLM's
             self._batch = api.start_native_rolling_batch(model)
         else:  # the model's own `forward`, under our scheduler
             self._batch = api.start_scheduler_rolling_batch(model)

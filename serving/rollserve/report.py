@@ -86,6 +86,7 @@ class Report(Struct):
     quantize: str | None = None
     device: str | None = None
     tensor_parallel_degree: int | None = None
+    pipeline_parallel_degree: int = 1
     max_model_len: int | None = None
     max_batch_size: int | None = None
     speculative_length: int | None = None

@@ -47,7 +47,7 @@ HANDLER = """
 def serving(folder, properties=""):
     (folder / "slow").touch()
     (folder / "calls").touch()
-    return Server(model_folder(folder, properties, HANDLER))
+    return Server(model_folder(folder, properties, HANDLER), env={"ON_VLLM": ""})  # it has no model
 
 
 def calls(folder):

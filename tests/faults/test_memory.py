@@ -9,6 +9,7 @@ from tests.support import tiny
 from tests.support.server import Server, at_once, model_folder
 
 
+@pytest.mark.own_engine
 @pytest.mark.parametrize("backend", ["native", "scheduler"])
 def test_steps_shrink_until_they_fit_and_the_replies_are_the_same(backend, tmp_path):
     # A prompt's MLP activations are then 75 MB or more.

@@ -9,6 +9,8 @@ from tests.support import remote, tiny
 from tests.support.crowd import assert_serves_a_crowd, rungs, watched_folder
 from tests.support.server import Server, refusal
 
+pytestmark = pytest.mark.own_engine
+
 WRONG_ROTARY_BASE = """
     from rollserve.backends.native.layers.positions import Rope
     periods = Rope.periods

@@ -1,6 +1,7 @@
 """The built-in handler's requests, while their workers die, stall and fail."""
 
 import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -94,7 +95,8 @@ def test_a_request_that_kills_the_worker_twice_is_refused_alone(server, beside_o
     before = server.metric("worker_restarts_total")
     reply = beside_others(["A", "!kill " + 3 * tiny.TEXT])
     assert reply.status_code == 500
-    assert "died 2 times on this request, and the last was killed by SIGABRT" in reply.text
+    end = "exited with status 1" if os.getenv("ON_VLLM") else "was killed by SIGABRT"
+    assert f"died 2 times on this request, and the last {end}" in reply.text
     assert reply.json()["request_id"] == reply.headers["x-request-id"]
     assert server.metric("worker_restarts_total") == before + 2
 
@@ -109,18 +111,24 @@ def test_a_step_that_never_ends_costs_a_worker_and_no_other_request(server, orac
     assert "was stuck in a step for 5 s" in server.log
 
 
+@pytest.mark.own_engine
 def test_an_engine_on_which_every_step_fails_is_replaced(server, oracle):
     with server.raw_post(lmi("!break all")):
         server.wait_for_log("Even one token fails")
     assert server.generate("A", max_new_tokens=9)["generated_text"] == oracle.text("A", 9)
 
 
+def raising(*values):
+    """An exception ends vLLM's core, so there it is as `!kill` is."""
+    return pytest.param(*values, marks=pytest.mark.own_engine)
+
+
 @pytest.mark.parametrize(
     ("prompt", "cause", "reason"),
     [
-        ("!raise it", "generation", "RuntimeError: planted"),
+        raising("!raise it", "generation", "RuntimeError: planted"),
         ("!nan it", "generation", "NaN or infinity among its logits"),
-        ("!oom it", "out_of_memory", "MemoryError: planted. Send a shorter prompt"),
+        raising("!oom it", "out_of_memory", "MemoryError: planted. Send a shorter prompt"),
     ],
 )
 def test_a_fault_in_a_step_ends_its_own_stream_alone(server, beside_others, prompt, cause, reason):

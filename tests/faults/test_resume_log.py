@@ -48,6 +48,7 @@ def test_every_kind_of_reply(started, name):
     assert len(steps) > 8
 
 
+@pytest.mark.own_engine
 def test_a_seed_that_the_server_drew_is_kept(started):
     assert_resumes_anywhere(responder_for(started), "/invocations", lmi(temperature=2), every=7)
 
@@ -60,6 +61,7 @@ def test_a_stop_string_that_spans_the_break(started):
     assert len(records_of(whole)) <= 14
 
 
+@pytest.mark.own_engine
 @pytest.mark.parametrize(
     ("family", "properties"),
     [

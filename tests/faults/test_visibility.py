@@ -1,6 +1,7 @@
 """The API key, the log and the metrics, of one server that has all of them on."""
 
 import json
+import os
 import shutil
 
 import openai
@@ -30,7 +31,10 @@ def server(tiny_llama, tmp_path_factory):
 
 
 def entries(server):
-    return [json.loads(line) for line in server.log.splitlines()]
+    lines = server.log.splitlines()
+    if os.getenv("ON_VLLM"):  # which prints a few lines by itself as it starts
+        lines = [line for line in lines if line.startswith("{")]
+    return list(map(json.loads, lines))
 
 
 def entry_for(server, reply):

@@ -1,9 +1,12 @@
 """A copy of the built-in handler serves from a model folder, and needs no internal name."""
 
 import ast
+import os
 import shutil
 import sys
 from pathlib import Path
+
+import pytest
 
 from rollserve import api, model
 from tests.support import tiny
@@ -39,12 +42,15 @@ def test_a_copy_serves_the_model_and_its_adapters(tiny_llama, tmp_path):
     adapted = save_adapter(tiny_llama, folder / "adapters/tuned")
     with Server(folder) as server:
         assert f"handle() in {folder / 'model.py'}" in server.log
-        assert rungs(server.info) == ["native tuned passed"]
+        assert rungs(server.info) == [
+            f"{'paged' if os.getenv('ON_VLLM') else 'native'} tuned passed"
+        ]
         assert_answers_as(server, tiny.Oracle(tiny_llama), stagger=0.01)
         body = {"inputs": "A", "parameters": {"max_new_tokens": 8}, "adapters": "tuned"}
         assert server.post(body).json()["generated_text"] == adapted.text("A", 8)
 
 
+@pytest.mark.own_engine
 def test_its_dispatch_decides_the_backend(tiny_llama):
     found = api.find_model({"model_dir": str(tiny_llama)})
     assert (found.family, found.task, found.generates) == ("llama", "text-generation", True)

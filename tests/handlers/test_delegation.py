@@ -11,7 +11,7 @@ from tests.support.server import Server, at_once, model_folder, wait_for
 
 # It spies on the runner, and slows it, so that a test can see the batch and act within a reply.
 HANDLER = """
-    import json, time
+    import json, os, time
     from djl_python import Output, huggingface
     from rollserve.backends.native.runner import NativeRunner
 
@@ -27,6 +27,10 @@ HANDLER = """
         return real_run(self, plan)
 
     NativeRunner.run = run
+    if os.getenv("ON_VLLM"):
+        import only_vllm
+
+        only_vllm.spy(stats)
 
     def own_work():
         stats["inside"] += 1
@@ -133,6 +137,7 @@ def test_an_abandoned_request_frees_its_slot(server, abandon, then):
     assert stats(server)["steps"] < 250
 
 
+@pytest.mark.own_engine
 def test_a_failure_before_the_first_chunk_has_a_status_and_a_later_one_is_framed(server):
     error = {"error": "Generation failed. RuntimeError: a broken step", "code": 424}
     for body, fail_at in ((LONG, 20), (LONG | {"stream": True}, 1)):

@@ -1,24 +1,16 @@
 """Other engines and other hosts, for real on the CPU. `make test-scale` has their environment."""
 
-import json
 import os
 import re
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-from benchmarks.limit_cases import send
-from tests.support import hostile, tiny
+from tests.support import tiny
 from tests.support.crowd import assert_answers_as, assert_serves_a_crowd, watched_folder
-from tests.support.field_table import unlisted
-from tests.support.proving import token_ids
-from tests.support.server import Server, model_folder, wait_for
+from tests.support.server import Server, wait_for
 
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1", "CUDA_VISIBLE_DEVICES": ""}
-# vLLM's CPU attention has no kernel for our usual tiny heads.
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "CUDA_VISIBLE_DEVICES": ""}
 WIDE = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 
 
@@ -38,71 +30,6 @@ def test_deepspeed(tmp_path):
             2,
         ), server.log
         assert_serves_a_crowd(server, tiny.Oracle(weights))
-
-
-def test_vllm_takes_what_native_declines(tmp_path):
-    sizes = WIDE | {"num_hidden_layers": 2, "intermediate_size": 64, "max_position_embeddings": 256}
-    folder = tiny.save(("olmo", sizes), tmp_path)
-    model_folder(folder, "option.dtype=fp32\noption.enforce_eager=true\noption.max_logprobs=3")
-    env = {
-        "VLLM_CPU_KVCACHE_SPACE": "1",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "VLLM_HOST_IP": "127.0.0.1",
-    }
-    with Server(folder, env=QUIET | env) as server:
-        assert [(r["backend"], r["result"]) for r in server.info["rungs"]] == [
-            ("native", "declined"),
-            ("vllm", "passed"),
-        ], server.log
-        assert_answers_as(server, oracle := tiny.Oracle(folder))
-        details = server.generate("Gulls", decoder_input_details=True, top_n_tokens=2)["details"]
-        ids = oracle.tokenizer.encode("Gulls")
-        assert details["prefill"][1]["log_prob"] == pytest.approx(
-            oracle.logprobs(ids)[0, ids[1]].item(), abs=1e-3
-        )
-        assert [top[0]["id"] for top in details["top_tokens"]] == oracle.tokens("Gulls", 30)
-        long = {"max_new_tokens": 200, "ignore_eos_token": True}
-        body = {"inputs": "Gulls", "parameters": long, "stream": True}
-        with server.http.stream("POST", "/invocations", json=body) as response:
-            lines = response.iter_lines()
-            first = next(lines)
-            os.kill(server.worker_pid, signal.SIGKILL)
-            resumed = [json.loads(line)["token"]["id"] for line in (first, *lines)]
-        assert resumed == oracle.tokens("Gulls", 200, eos_token_id=None)
-        assert server.metric("resumed_requests_total") == 1
-        assert server.generate("Gulls", guided_json={"enum": [[7]]}) == {"generated_text": "[7]"}
-        assert send(server.url, hostile.DEEP_SCHEMA)[0] == 400
-        assert server.generate("Gulls", user="ann") == server.generate("Gulls")
-        before = server.metric("generated_tokens_total")
-        with server.raw_post({"prompt": "A", "n": 64, "max_tokens": 250, "ignore_eos": True}):
-            wait_for(lambda: server.metric("batch_size") == 31)
-            server.generate("Gulls", max_new_tokens=4)
-            assert server.metric("generated_tokens_total") - before < 31 * 250  # none has ended
-        free = oracle.tokens("Gulls", 30)
-        others = [i for i in range(tiny.VOCAB_SIZE) if i not in range(40, 90)]
-        for given, meant in (
-            ({"bad_words_ids": [free[2:4]], "suppress_tokens": free[6:7]}, None),
-            ({"eos_token_id": free[4]}, None),
-            ({"allowed_token_ids": list(range(40, 90))}, {"suppress_tokens": others}),
-        ):
-            actual = token_ids(server.generate("Gulls", **given, details=True))
-            assert actual == oracle.tokens("Gulls", 30, **meant or given) != free
-        for parameters, message in (
-            ({"forced_eos_token_id": 5}, "not supported by vLLM"),
-            ({"top_n_tokens": 4}, "max allowed: 3"),
-            ({"typical_p": 0.5}, "not supported by vLLM"),
-        ):
-            assert message in server.post({"inputs": "a", "parameters": parameters}).json()["error"]
-
-
-def test_the_table_of_fields_has_all_of_vllms():
-    from vllm import SamplingParams
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-
-    assert unlisted("chat", ChatCompletionRequest.model_fields) == set()
-    assert unlisted("completions", CompletionRequest.model_fields) == set()
-    assert unlisted("lmi", SamplingParams.__struct_fields__) == set()
 
 
 def test_ray_serve(tiny_llama):

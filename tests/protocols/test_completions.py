@@ -84,13 +84,15 @@ def test_several_prompts_each_with_n_choices(completions, oracle):
 
 
 def test_best_of_keeps_the_likeliest(completions):
-    request = GREEDY | {"temperature": 1, "seed": 0, "logprobs": 0}
-    all_four = completions.create(**request, n=4).choices
-    best = max(all_four, key=lambda choice: np.mean(choice.logprobs.token_logprobs))
-    assert best.index > 0
-    assert [choice.text for choice in completions.create(**request, best_of=4).choices] == [
-        best.text
-    ]
+    winners = set()
+    for seed in range(4):
+        request = GREEDY | {"temperature": 1, "seed": seed, "logprobs": 0}
+        all_four = completions.create(**request, n=4).choices
+        best = max(all_four, key=lambda choice: np.mean(choice.logprobs.token_logprobs))
+        (kept,) = completions.create(**request, best_of=4).choices
+        assert kept.text == best.text
+        winners.add(best.index)
+    assert len(winners) > 1
 
 
 def test_an_echo_with_logprobs_scores_the_prompt(server, completions, oracle):

@@ -80,6 +80,7 @@ def test_a_long_prompts_scores_come_in_chunks_and_never_from_the_prefix_cache(se
         assert_scores(reply["details"], oracle, tiny.TEXT)
 
 
+@pytest.mark.own_engine
 @pytest.mark.parametrize("mode", ["in chunks", "at once", "uncached"])
 def test_scores_on_the_transformers_backend(folder, oracle, mode):
     with engine_for(folder, rolling_batch="scheduler") as (started, _):

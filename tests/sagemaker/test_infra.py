@@ -67,12 +67,13 @@ def test_the_image_and_the_compose_file_keep_up_with_the_project():
         return {line for line in (ROOT / path).read_text().splitlines() if line[0] != "#"}
 
     project = (ROOT / "pyproject.toml").read_text()
-    pins = {
-        line.partition("==")[0].replace("_", "-"): line
-        for line in lines("container/requirements.txt")
-    }
+    pins, cuda_pins = (
+        {line.partition("==")[0].replace("_", "-"): line for line in lines(f"container/{name}")}
+        for name in ("requirements.txt", "requirements-cuda.txt")
+    )
     needed = re.findall(r'"([\w-]+)', re.search(r"(?s)\ndependencies = \[(.*?)\n\]", project)[1])
-    assert {name.replace("_", "-") for name in needed} <= pins.keys()
+    assert {name.replace("_", "-") for name in needed} <= pins.keys() & cuda_pins.keys()
+    assert {cuda_pins["torch"], cuda_pins["vllm"]} <= lines("constraints.txt")
     assert all(pins.get(line.partition("==")[0], line) == line for line in lines("constraints.txt"))
     version = re.search(r'\nversion = "(.*)"', project)[1]
     service = yaml.safe_load((ROOT / "infra/compose.yaml").read_text())["services"]["rollserve"]

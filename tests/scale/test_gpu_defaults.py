@@ -1,5 +1,7 @@
 """What is chosen for a GPU when nothing is set, on made-up cards."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -10,7 +12,12 @@ from rollserve.backends.native.families import spec_of
 from rollserve.config.settings import Settings
 from rollserve.engine.runner import PagedCache
 from rollserve.loading import memory
-from rollserve.loading.gpu_defaults import fewest_gpus, with_checkpoint_dtype, with_step_sizes
+from rollserve.loading.gpu_defaults import (
+    fewest_gpus,
+    vllm_tp_sizes,
+    with_checkpoint_dtype,
+    with_step_sizes,
+)
 
 GIB, CUDA = 2**30, torch.device("cuda")
 
@@ -21,6 +28,8 @@ def card(monkeypatch):
         monkeypatch.setattr(
             torch.cuda, "mem_get_info", lambda _: ((free or total) * GIB, total * GIB)
         )
+        properties = SimpleNamespace(total_memory=total * GIB)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: ours * GIB)
 
     return install
@@ -57,6 +66,25 @@ def test_the_fewest_gpus_that_hold_a_model_and_a_context(
     config = transformers.LlamaConfig(num_hidden_layers=layers, num_key_value_heads=8).to_dict()
     sizes = fewest_gpus(spec_of(config), gigabytes * 10**9, context, 2, 0.9 * card_gib * GIB)
     assert sizes == [n for n in (1, 2, 4, 8, 16) if n <= expected]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "given", "expected"),
+    [
+        ("llama", {}, [1, 2]),
+        ("llama", {"pipeline_parallel_degree": 2}, [1]),
+        ("llama", {"engine": "Python"}, [1, 2, 4, 12]),
+        ("unheard_of", {}, [1, 2, 4, 12]),
+    ],
+)
+def test_vllm_gets_the_fewest_gpus_that_suit_the_heads(card, tmp_path, model_type, given, expected):
+    card(22)
+    sizes = {"hidden_size": 1536, "num_attention_heads": 12, "num_key_value_heads": 4}
+    config = transformers.LlamaConfig(**sizes).to_dict() | {"model_type": model_type}
+    with (weights := tmp_path / "model.safetensors").open("wb") as sparse:
+        sparse.truncate(16 * GIB)
+    checkpoint = SimpleNamespace(config=config, files=[weights])
+    assert vllm_tp_sizes(checkpoint, Settings.parse(given), CUDA) == expected
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ JOBS = [(TEXT[:150], 24), ("A", 9), (TEXT[:70], 30), (TEXT[90:110], 14), (TEXT[4
 
 # Slows each step, so that tiny models overlap as real ones do, and notes the largest batch.
 SPY = """
+import sys
 import time
 from djl_python import Output, huggingface
 from rollserve.engine.scheduler import Scheduler
@@ -22,11 +23,22 @@ def slowly(self, *budget):
     largest[0] = max(largest[0], len(plan))
     return plan
 
+def watch_vllm(engine):
+    take = engine._take
+
+    def counting(self, step):
+        largest[0] = max(largest[0], len(step.outputs))
+        take(self, step)
+
+    engine._take = counting
+
 def handle(inputs):
     if not inputs.is_empty() and inputs.get_as_json() == "largest batch":
         return Output().add(largest[0])
     output = huggingface.handle(inputs)
     Scheduler.schedule = slowly  # only after the proof, whose batches must not count
+    if inputs.is_empty() and (module := sys.modules.get("rollserve.backends.vllm.engine")):
+        watch_vllm(module.VllmEngine)
     return output
 """
 

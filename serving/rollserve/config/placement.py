@@ -48,16 +48,16 @@ class Placement(NamedTuple):
 
 
 def replica_environments(
-    settings: Settings, tp_size: int | None, gpus: Sequence[str]
+    settings: Settings, num_ranks: int | None, gpus: Sequence[str]
 ) -> list[dict[str, str]]:
-    """Returns each replica's variables, for its cores or GPUs. A `tp_size` of None is all GPUs."""
+    """Returns each replica's variables, for its cores or GPUs. None for `num_ranks` is all GPUs."""
     own = settings.worker_environment
     if not gpus:
         count = settings.cpu_replicas
         threads = os.getenv("OMP_NUM_THREADS") or str(max(1, granted_cores() // count))
         share = {"OMP_NUM_THREADS": threads} if count > 1 else {}
         return [share | own] * count
-    size = min(tp_size or len(gpus), len(gpus))
+    size = min(num_ranks or len(gpus), len(gpus))
     shares = [gpus[start : start + size] for start in range(0, len(gpus) - size + 1, size)]
     chosen = shares[: settings.max_workers]
     return [own | {"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in chosen]

@@ -45,6 +45,7 @@ ALIASES = {
     "min_workers": "minWorkers",
     "max_workers": "maxWorkers",
     "num_speculative_tokens": "speculative_length",
+    "pipeline_parallel_size": "pipeline_parallel_degree",
     "quantization": "quantize",
     "s3url": "model_id",
     "speculative_model": "speculative_draft_model",
@@ -75,6 +76,7 @@ _QUANTIZED_FORMATS = re.compile(
 _VLLM_BATCH_SIZE = 256  # LMI's default with `rolling_batch=vllm`
 # The default sequences and tokens in a step on a GPU, and on one of 80 GB or more.
 GPU_STEP, LARGE_GPU_STEP = (256, 2048), (1024, 8192)
+MAX_GPU_UTILIZATION = 0.95  # TGI's users ask for 1, and mean all that is left over
 
 
 def _with_suffix(value: Any) -> Any:
@@ -189,6 +191,7 @@ class Settings(BaseModel):
         Field(ge=1, le=1024, description="a whole number from 1 to 1024, or max"),
         BeforeValidator(lambda value: None if str(value).lower() == "max" else value),
     ] = None
+    pipeline_parallel_degree: Annotated[int, _Count] = 1
     max_input_tokens: Annotated[int | None, _Count] = None
     kv_cache_memory_bytes: Annotated[ByteSize | None, _Size, BeforeValidator(_with_suffix)] = None
     gpu_memory_utilization: Annotated[
@@ -330,7 +333,6 @@ KEYS = {
 # Other servers' keys that change nothing here, each with the values that say what we do anyway.
 _ANY: tuple[str, ...] = ()
 NOT_HONOURED: dict[str, tuple[str, ...]] = {
-    "pipeline_parallel_degree": ("1",),
     "enable_stateful_sessions": ("false",),
     "load_on_devices": _ANY,
     **dict.fromkeys(tgi.NOT_HONOURED, ("false",)),
@@ -352,6 +354,8 @@ CHANGE_REPLIES_UNLESS_ON_VLLM: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("logits_processors", "hf_config_path", "model_class_overrides"), _ANY),
 }
 
+# Hints that only the vLLM backend takes.
+VLLM_HINTS = ("draft_model_tp_size", "max_loras", "max_cpu_loras", "max_lora_rank")
 # Hints that tune other servers, and that ours has no need of.
 HINTS = frozenset(
     [
@@ -362,10 +366,7 @@ HINTS = frozenset(
         "parallel_loading",
         "max_tokens",
         "enable_auto_tool_choice",
-        "draft_model_tp_size",
-        "max_loras",
-        "max_cpu_loras",
-        "max_lora_rank",
+        *VLLM_HINTS,
         "reranking",
         "enable_reasoning",
         "chat_template_content_format",

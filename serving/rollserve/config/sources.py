@@ -5,7 +5,6 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
 from pathlib import Path
 
 from rollserve.config import API_KEY, adapters, tgi, torchserve
@@ -18,9 +17,11 @@ from rollserve.config.settings import (
     KNOWN,
     NOT_HONOURED,
     UNPREFIXED,
+    VLLM_HINTS,
     Settings,
     full_name,
 )
+from rollserve.config.vllm import starts_from_vllm
 from rollserve.logs import SECRET_NAME
 
 logger = logging.getLogger(__name__)
@@ -134,12 +135,12 @@ class Configuration:
     def warnings(self) -> list[str]:
         """Returns a warning for each key that will not do what its author may think."""
         found = []
-        for_vllm = self.values().get("rolling_batch") == "vllm" and find_spec("vllm") is not None
+        for_vllm = starts_from_vllm(self.settings())
         refused = CHANGE_REPLIES | CHANGE_REPLIES_UNLESS_ON_VLLM
         for key, entry in self.properties.items():
             where = f"{entry.written} (from {entry.source})"
             if for_vllm and (key not in KNOWN or key in CHANGE_REPLIES_UNLESS_ON_VLLM):
-                continue  # the worker's log says which of these it knew
+                continue  # only the worker can tell which of these vLLM takes
             if key in NOT_HONOURED and entry.value.lower() not in NOT_HONOURED[key]:
                 found.append(f"{where} is not supported, and has no effect on rollserve.")
             elif key in refused and entry.value.lower() not in refused[key]:
@@ -153,7 +154,7 @@ class Configuration:
             elif key not in KNOWN and key not in ALIASES:
                 found.append(
                     f"{where} is not a rollserve setting, so only your own handler will see it."
-                    + "".join(f" The nearest is {name}." for name in _nearest(key))
+                    + suggestion_for(key)
                 )
         for key, lost in self.overridden:
             winner = self.properties[key].source
@@ -194,6 +195,7 @@ class Configuration:
                 value = "(hidden)" if key == "env" or SECRET_NAME.search(key) else entry.value
                 name = full_name(key) if key in KNOWN else entry.written
                 note = "; a hint that rollserve does not need" if key in HINTS else ""
+                note = "; for vLLM only" if key in VLLM_HINTS else note
                 lines.append(f"{name} = {value} (from {entry.source}{note})")
         return lines
 
@@ -258,6 +260,11 @@ def _candidates(
         yield from named(tgi.VARIABLES)
         if mark := next(filter(environ.get, tgi.MARKS), None):
             yield full_name("reply_profile"), "tgi", f"TGI's {mark}"
+
+
+def suggestion_for(key: str) -> str:
+    """Returns a sentence, to end a warning with, if an unknown key is near one of ours."""
+    return "".join(f" The nearest is {name}." for name in _nearest(key))
 
 
 def _nearest(key: str) -> list[str]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from rollserve.backends.native.families import family_of
+from rollserve.config.vllm import may_use_vllm, starts_from_vllm
 from rollserve.loading.context import LoadContext
 from rollserve.loading.hardware import TRITON
 from rollserve.proof.backends.base import Backend, Proved
@@ -18,10 +19,7 @@ from rollserve.proof.backends.transformers import TransformersBackend
 from rollserve.proof.backends.vllm import VllmBackend
 from rollserve.report import Attempt
 
-# The values of `option.rolling_batch` that skip the native backend, and those under which vLLM
-# may take a model that the native backend declines.
-_SKIP_NATIVE = ("scheduler", "deepspeed")
-_ALLOW_VLLM = ("auto", "disable", "lmi-dist")
+_SKIP_NATIVE = ("scheduler", "deepspeed")  # values of `option.rolling_batch`
 
 _BACKENDS: dict[str, Callable[[LoadContext], Backend[Proved]]] = {
     "deepspeed": DeepSpeedBackend,
@@ -39,20 +37,18 @@ def generation_candidates(context: LoadContext, prefer_native: bool = True) -> I
     settings, tuned = context.settings, context.hardware.tuned
     if settings.engine.lower() == "deepspeed" and find_spec("deepspeed") and context.tp_size() > 1:
         yield Attempt("deepspeed", "merged", "torch")
-    if settings.rolling_batch == "vllm" and find_spec("vllm"):
-        yield Attempt("vllm", "paged", "its own")
-
-    may_use_vllm = settings.rolling_batch in _ALLOW_VLLM and find_spec("vllm")
     # The native backend declines an unknown family at once, and the report then says why.
     try_native = prefer_native or family_of(context.checkpoint.config) is None
+    if starts_from_vllm(settings) and (try_native or settings.rolling_batch == "vllm"):
+        yield Attempt("vllm", "paged", "its own")
     if try_native and settings.rolling_batch not in _SKIP_NATIVE:
         if tuned:
             yield Attempt("native", "paged", tuned)
-        if tuned == TRITON and may_use_vllm:  # plain torch would attend to each sequence in turn
+        if tuned == TRITON and may_use_vllm(settings):  # plain torch attends to each in turn
             yield Attempt("vllm", "paged", "its own")
         if not (tuned and _cannot_load(context, "native")):
             yield Attempt("native", "paged", "torch")
-    if may_use_vllm and _has_declined(context, "native"):
+    if may_use_vllm(settings) and _has_declined(context, "native"):
         yield Attempt("vllm", "paged", "its own")
 
     if kernels := _usable_kernels(context):

@@ -17,8 +17,8 @@ from rollserve.report import Attempt, Report, reporter
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# The values of `option.rolling_batch` that ask for the native backend by name.
-_REQUIRE_NATIVE = ("native", "lmi-dist", "trtllm")
+# The values of `option.rolling_batch` that ask for a backend by name.
+_NAMES = {"native": ("native", "lmi-dist", "trtllm"), "vllm": ("vllm",)}
 
 
 def select_backend(
@@ -58,7 +58,7 @@ def _may_fall_back(attempt: Attempt, settings: Settings) -> bool:
     """Whether to go on. Declining is no failure, unless that backend was asked for by name."""
     if settings.fallback:
         return True
-    was_required = attempt.backend == "native" and settings.rolling_batch in _REQUIRE_NATIVE
+    was_required = settings.rolling_batch in _NAMES.get(attempt.backend, ())
     return attempt.result == "declined" and not was_required
 
 

@@ -49,11 +49,10 @@ def make_speculator(model: Model, draft: Checkpoint | None, proved: Proved) -> S
     """Returns what drafts for this backend, if anything does, and warns of what has no effect."""
     wanted, report = Speculation.of(model.settings), model.report
     if report.backend != "native":
-        is_passed_on = report.backend == "vllm" and model.settings.speculative_config
-        if (wanted.length or wanted.draft_model) and not is_passed_on:
+        if (wanted.length or wanted.draft_model) and report.backend != "vllm":
             key = "speculative_draft_model" if wanted.draft_model else "speculative_length"
             key = "speculative_config" if model.settings.speculative_config else key
-            report.warn(f"option.{key} has no effect: it needs the native backend.")
+            report.warn(f"option.{key} has no effect: it needs the native backend or vLLM.")
         return None
     if wanted.other_method:
         report.warn(

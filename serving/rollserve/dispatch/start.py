@@ -2,10 +2,10 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -18,8 +18,10 @@ from rollserve.backends.transformers.tasks import TransformersTask
 from rollserve.config.placement import Placement
 from rollserve.config.settings import Settings
 from rollserve.config.speculation import Speculation
+from rollserve.config.vllm import starts_from_vllm
 from rollserve.dispatch.candidates import generation_backend, generation_candidates, task_candidates
 from rollserve.dispatch.select import select_backend
+from rollserve.dispatch.shortcomings import shortcomings
 from rollserve.dispatch.speculation import find_draft_model, make_speculator
 from rollserve.distributed.follower import run_follower
 from rollserve.distributed.leader import LeaderRunner
@@ -28,7 +30,6 @@ from rollserve.engine.loop import RollingEngine
 from rollserve.engine.runner import Runner
 from rollserve.engine.scheduler import Scheduler, SchedulerConfig
 from rollserve.engine.speculation.speculator import Speculator
-from rollserve.engine.tokenizer import Tokenizer
 from rollserve.engine.types import Adapter, Engine, ModelInfo
 from rollserve.errors import SettingsError, StartupError
 from rollserve.kernels.cpu import host
@@ -48,13 +49,12 @@ from rollserve.loading.tokenizer import (
 from rollserve.proof import probes
 from rollserve.proof.backends.base import Proved
 from rollserve.proof.backends.tasks import TaskBackend
-from rollserve.report import Attempt, Report, reporter
-from rollserve.weights.checkpoint import eos_ids_in
+from rollserve.report import Report, reporter
 
 logger = logging.getLogger(__name__)
 
 NO_ADAPTERS = (
-    "Adapters need a model that generates, on the native or the transformers backend. "
+    "Adapters need a model that generates, and a backend other than DeepSpeed. "
     "Merge the adapter into it with PEFT's merge_and_unload(), and serve that."
 )
 # A loaded adapter takes at most this many times its file's size: it is widened from 16 bits to 32,
@@ -71,6 +71,7 @@ class RunningModel:
     report: Report
     runner: Runner | Engine
     deployed: Deployed
+    load_adapter: Callable[[Path], Adapter] | None = None  # if its runner does not do that itself
 
 
 def prepare_process(settings: Settings) -> None:
@@ -79,7 +80,7 @@ def prepare_process(settings: Settings) -> None:
     place = Placement.from_launcher(os.environ)
     if place and place.rank:  # a user's handler, which runs on every rank, has called ours
         run_follower(place, None, None)
-    _refuse_unsupported(settings, settings.rolling_batch == "vllm" and bool(find_spec("vllm")))
+    _refuse_unsupported(settings, starts_from_vllm(settings))
     Speculation.of(settings)  # which raises if they are wrong
     require_working_cuda()
 
@@ -91,12 +92,14 @@ def start_generation(model: Model, prefer_native: bool = True) -> RunningModel:
         context = _load_context(model)
         draft = find_draft_model(model, context)  # so that a mistake in it shows before the proof
         proved = _select_for_generation(context, prefer_native)
-        model_info = _model_info(model, context.tokenizer, proved)
+        model_info = _model_info(model, context, proved)
         speculator = make_speculator(model, draft, proved)
         engine = _start_engine(model_info, proved, settings, report.max_batch_size, speculator)
         _refuse_unsupported(settings, report.backend == "vllm")
         model.require_unchanged_files()
-    return RunningModel(engine, model_info, report, proved.runner, model.deployed)
+    return RunningModel(
+        engine, model_info, report, proved.runner, model.deployed, proved.load_adapter
+    )
 
 
 def start_task(model: Model) -> TransformersTask:
@@ -117,6 +120,8 @@ def start_task(model: Model) -> TransformersTask:
 
 def load_adapter(model: RunningModel, source: str) -> Adapter:
     """Fetches a LoRA adapter, and loads its weights into a running model."""
+    if model.load_adapter:
+        return model.load_adapter(fetch_adapter(source))
     if model.report.backend not in ("native", "transformers"):
         raise StartupError(NO_ADAPTERS)
     assert isinstance(model.runner, NativeRunner | LeaderRunner | PagedRunner | TransformersRunner)
@@ -160,7 +165,9 @@ def _load_context(model: Model) -> LoadContext:
     vocab_size = model.checkpoint.config.get("vocab_size") or len(tokenizer.pretrained)
     tokens = [i % vocab_size for i in tokenizer.pretrained.encode(probes.TEXT, verbose=False)]
     merged = (lambda: deployed.whole) if deployed.unmerged_adapter else None
-    return LoadContext(model.checkpoint, settings, hardware, tokenizer, tokens, report, merged)
+    return LoadContext(
+        model.checkpoint, settings, hardware, tokenizer, tokens, report, model.model_dir, merged
+    )
 
 
 def _template_beside_gguf(model: Model) -> str | None:
@@ -194,7 +201,7 @@ def _select_for_generation(context: LoadContext, prefer_native: bool) -> Proved:
     elif attempt.backend == "native" and (kinds := context.checkpoint.quantized_kinds):
         report.quantize = ", ".join(kinds)
         logger.info("The weights are served as they are stored, in %s", report.quantize)
-    for warning in _shortcomings(context, proved, attempt):
+    for warning in shortcomings(context, proved, attempt):
         report.warn(warning)
     logger.info(
         "Serving the %s model by %s, up to %d tokens. The proof took %.1f s",
@@ -206,21 +213,19 @@ def _select_for_generation(context: LoadContext, prefer_native: bool) -> Proved:
     return proved
 
 
-def _model_info(model: Model, tokenizer: Tokenizer, proved: Proved) -> ModelInfo:
+def _model_info(model: Model, context: LoadContext, proved: Proved) -> ModelInfo:
     """Describes the model for the engine and the protocols, and loads any unmerged fine-tune."""
     base, report = model.deployed.base, model.report
     adapter = None
     if model.deployed.unmerged_adapter and report.backend == "native":
         assert isinstance(proved.runner, NativeRunner | LeaderRunner)
         adapter = proved.runner.load_adapter(model.deployed.unmerged_adapter)
-    eos_ids = base.eos_token_ids | eos_ids_in(report.generation_defaults)
-    eos_ids |= {tokenizer.pretrained.eos_token_id} - {None}
     return ModelInfo(
         model.name,
-        tokenizer,
+        context.tokenizer,
         proved.vocab_size,
         proved.max_model_len,
-        frozenset(i for i in eos_ids if 0 <= i < proved.vocab_size),
+        context.eos_token_ids(proved.vocab_size),
         proved.encoder_decoder,
         takes_images=base.takes_images,
         generation_config=report.generation_defaults,
@@ -259,44 +264,3 @@ def _start_engine(
         settings.target_step_seconds,
     )
     return EngineClient(engine, batch_size)
-
-
-def _shortcomings(context: LoadContext, proved: Proved, attempt: Attempt) -> Iterator[str]:
-    """Yields a warning for each way in which what will serve is less than was asked for."""
-    settings, tokenizer = context.settings, context.tokenizer
-    for check in attempt.checks:
-        if check.error is None:
-            yield f"{check.result.capitalize()}: {check.detail}."
-        elif check.result == "failed":
-            figures = f"{check.error:g}, over the limit of {check.tolerance:g}"
-            yield f"The kernels stepped down, as a check of {check.detail} gave {figures}."
-    if settings.rolling_batch == "vllm" and not find_spec("vllm"):
-        yield "option.rolling_batch=vllm is served as auto, since vLLM is not installed."
-    if settings.engine.lower() == "deepspeed" and not find_spec("deepspeed"):
-        yield "engine=DeepSpeed is served as MPI, since DeepSpeed is not installed."
-    if (settings.tensor_parallel_degree or 1) > proved.tp_size:
-        yield "option.tensor_parallel_degree has no effect on the transformers backend."
-    if reason := _why_not_quantized(context, proved, attempt):
-        yield f"{settings.quantized_by} has no effect{reason}."
-    if attempt.batching == "uncached":
-        yield "The model is served with no cache, so each token costs as much as all before it."
-    if len(tokenizer.pretrained) > proved.vocab_size:
-        yield (
-            f"The tokenizer has {len(tokenizer.pretrained)} tokens and the model only "
-            f"{proved.vocab_size}, so a prompt with one of the last is refused."
-        )
-
-
-def _why_not_quantized(context: LoadContext, proved: Proved, attempt: Attempt) -> str | None:
-    """Returns the end of a warning, if the settings ask for low bits that they do not get."""
-    settings, checkpoint = context.settings, context.checkpoint
-    if proved.bits or not (settings.bits or settings.quantize != "none"):
-        return None
-    method = (checkpoint.quantized_by or "").replace("_", "-")
-    if method and settings.quantize.replace("_", "-").startswith(method):
-        return None  # it names the checkpoint's format, as other servers need
-    if not settings.bits and attempt.backend == "vllm":
-        return None
-    if checkpoint.quantized_kinds:
-        return f": weights that are stored in {checkpoint.quantized_by} are not rounded again"
-    return ": it needs the native backend's own kernels" if settings.bits else ". Use int8 or int4"

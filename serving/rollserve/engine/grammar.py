@@ -4,16 +4,37 @@ from __future__ import annotations
 
 import re
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollserve.engine.types import ModelInfo
+from rollserve.engine.tokenizer import Tokenizer
 from rollserve.errors import RequestError
 
 if TYPE_CHECKING:  # it is imported with the first grammar, so that the engine runs without it
     from llguidance import LLMatcher, LLTokenizer
+
+
+class Vocabulary(NamedTuple):
+    """What compiling a grammar needs of a model, in a form that can go to another process."""
+
+    tokenizer_json: str | None
+    added_tokens: list[str]
+    size: int
+    eos_token_ids: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, size: int, eos_token_ids: Collection[int]) -> Vocabulary:
+        pretrained = tokenizer.pretrained
+        backend = getattr(pretrained, "backend_tokenizer", None)
+        return cls(
+            backend.to_str() if backend else None,
+            list(pretrained.get_added_vocab()),
+            max(size, len(pretrained)),
+            sorted(eos_token_ids),
+        )
 
 
 class Constraint:
@@ -23,6 +44,9 @@ class Constraint:
         """With `after`, the grammar applies only once that token has been generated."""
         self._matcher = compiled.deep_copy()
         self._waiting_for = after
+
+    def copy(self) -> Constraint:
+        return Constraint(self._matcher, self._waiting_for)
 
     def mask(self, allowed: NDArray[np.bool_]) -> None:
         """Clears the tokens that the grammar does not allow next."""
@@ -46,20 +70,21 @@ class Constraint:
 class MatcherBuilder:
     """Compiles grammars for one model's vocabulary, from any thread."""
 
-    def __init__(self, model: ModelInfo) -> None:
-        self._model = model
+    def __init__(self, describe: Callable[[], Vocabulary]) -> None:
+        self._describe = describe
+        self._added_tokens: list[str] = []
         self._loading = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
 
     def build(self, source: str) -> LLMatcher:
         from llguidance import LLMatcher
 
-        plain = source.replace("\\", "")
-        if any(name in plain for name in self._model.tokenizer.pretrained.get_added_vocab()):
+        tokenizer, plain = self._vocabulary(), source.replace("\\", "")
+        if any(name in plain for name in self._added_tokens):
             # Text that the grammar forces is tokenized as usual, which models know best. But for
             # the likes of `<think>` that gives a token which llguidance then rejects.
             source = '%llguidance {"no_forcing": true}\n' + source
-        matcher = LLMatcher(self._vocabulary(), source, log_level=0)
+        matcher = LLMatcher(tokenizer, source, log_level=0)
         matcher.compute_bitmask()  # the lexer is built lazily, so the first mask is the slow one
         if matcher.is_error():
             raise _refusal(matcher)
@@ -72,18 +97,13 @@ class MatcherBuilder:
         """
         from llguidance import LLTokenizer
 
-        model = self._model
-        pretrained = model.tokenizer.pretrained
         with self._loading:
             if self._tokenizer is None:
-                if not (model.eos_token_ids and hasattr(pretrained, "backend_tokenizer")):
+                tokenizer_json, self._added_tokens, size, eos_ids = self._describe()
+                if not (eos_ids and tokenizer_json):
                     raise RequestError("Structured output needs a tokenizer.json and an EOS token")
                 try:
-                    self._tokenizer = LLTokenizer(
-                        pretrained.backend_tokenizer.to_str(),
-                        n_vocab=max(model.vocab_size, len(pretrained)),
-                        eos_token=sorted(model.eos_token_ids),
-                    )
+                    self._tokenizer = LLTokenizer(tokenizer_json, n_vocab=size, eos_token=eos_ids)
                 except ValueError as error:
                     reason = str(error)[:300]
                     raise RequestError(

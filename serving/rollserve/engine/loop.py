@@ -4,10 +4,10 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from rollserve.engine.grammar import Constraint, MatcherBuilder
+from rollserve.engine.grammar import Constraint, MatcherBuilder, Vocabulary
 from rollserve.engine.host_sampling import HostSamplingRunner, SampleRows, sample_rows_in_numpy
 from rollserve.engine.output_processor import OutputProcessor
 from rollserve.engine.recovery import Recovery
@@ -27,9 +27,9 @@ from rollserve.engine.sampling import Sampler, score_of
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.speculation.speculator import Speculator
 from rollserve.engine.step_time import StepTime
-from rollserve.engine.threaded import ThreadedEngine
+from rollserve.engine.threaded import Command, ThreadedEngine
 from rollserve.engine.types import Event, ModelInfo, Request
-from rollserve.errors import GenerationError, RequestError
+from rollserve.errors import RequestError
 from rollserve.ipc.stats import EngineStats, monitor
 
 logger = logging.getLogger(__name__)
@@ -96,12 +96,20 @@ class RollingEngine(ThreadedEngine):
         self._never_scheduled: set[str] = set()
         self._needs_check = False  # a request failed in a way that may be the model's fault
         self._live: dict[str, _RequestState] = {}
-        super().__init__("rollserve-engine", self._live, MatcherBuilder(model).build)
+        vocabulary = partial(Vocabulary.of, model.tokenizer, model.vocab_size, model.eos_token_ids)
+        super().__init__("rollserve-engine", MatcherBuilder(vocabulary).build)
 
     def stats(self) -> EngineStats:
         stats = self._scheduler.stats()
         stats.step_began = self._step_began
         return stats
+
+    def _next_command(self) -> Command | None:
+        while self._live and self._commands.empty():
+            self._step_began = time.monotonic()
+            self._work()
+            self._step_began = None
+        return super()._next_command()
 
     def _work(self) -> None:
         if events := self._step():
@@ -112,14 +120,7 @@ class RollingEngine(ThreadedEngine):
             self._needs_check = False
 
     def _admit(self, request: Request, matcher: Any) -> None:
-        # Only after a restart with a smaller cache. It would stop the queue, waiting for blocks.
-        length = len(request.prompt) + len(request.generated)
-        if request.generated and length >= (limit := self._model.max_model_len):
-            raise GenerationError(
-                f"the worker died, and the next has memory for only {limit} tokens, "
-                "which this reply has passed. Ask for fewer",
-                "worker_died",
-            )
+        self._require_room_to_resume(request, self._model.max_model_len)
         self._live[request.id] = _RequestState(request, matcher, self._model)
         self._scheduler.add(
             request.id,

@@ -43,7 +43,7 @@ class Sampler:
     def accept(self, sampled: Sampled) -> Score | None:
         """Takes the runner's token, and returns its score if the request wants that."""
         if not math.isfinite(sampled[1]):
-            raise _broken_logits()
+            raise broken_logits()
         if self._processor and self.num_generated < self._num_adjusted:
             self._processor.push(sampled[0])
         return score_of(sampled) if self._request.logprobs else None
@@ -53,7 +53,7 @@ def score_of(sampled: Sampled | Exception) -> Score:
     if isinstance(sampled, Exception):
         raise sampled
     if not math.isfinite(sampled[1]):
-        raise _broken_logits()
+        raise broken_logits()
     top = sampled[2] if len(sampled) == 3 else ()
     ranked = sorted((-max(logprob, LEAST_LOGPROB), token_id) for token_id, logprob in top)
     return Score(max(sampled[1], LEAST_LOGPROB), tuple((i, -surprise) for surprise, i in ranked))
@@ -67,19 +67,19 @@ def sample_params(request: Request, position: int) -> SampleParams:
         min(sampling.top_k, 2**31),
         sampling.top_p,
         sampling.min_p,
-        _uniform(sampling.seed, position),
+        uniform(sampling.seed, position),
         request.logprobs,
     )
 
 
-def _broken_logits() -> GenerationError:
+def broken_logits() -> GenerationError:
     return GenerationError(
         "the model produced NaN or infinity among its logits. "
         "Check its weights, or try a wider option.dtype."
     )
 
 
-def _uniform(seed: int, position: int) -> float:
+def uniform(seed: int, position: int) -> float:
     """Returns a random number in [0, 1). It has no state, so a reply can resume from its tokens."""
     digest = hashlib.blake2b(b"%d:%d" % (seed, position), digest_size=6).digest()
     return int.from_bytes(digest, "big") / 2**48

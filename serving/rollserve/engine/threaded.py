@@ -1,10 +1,9 @@
-"""The base of our engine and vLLM's: a thread that steps whenever no command is waiting."""
+"""The base of our engine and vLLM's: a thread that carries out commands."""
 
 import logging
 import threading
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -15,19 +14,21 @@ from rollserve.errors import GenerationError, RequestError, describe, is_out_of_
 
 logger = logging.getLogger(__name__)
 
+Command = Callable[[], None]
+
 
 class ThreadedEngine(ABC):
     """An engine on its own thread. If a private method raises there, the worker exits."""
 
-    def __init__(self, name: str, live: Sized, build_matcher: Callable[[str], Any]) -> None:
-        """Starts the thread, so call it last. It steps while `live` has any requests."""
+    def __init__(self, name: str, build_matcher: Callable[[str], Any]) -> None:
+        """Starts the thread, so call it last."""
         self._grammars = GrammarQueue(
             build_matcher, lambda *ready: self._commands.put(partial(self._admit_compiled, *ready))
         )
         self._step_began: float | None = None
-        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None is to close
+        self._commands: SimpleQueue[Command | None] = SimpleQueue()  # None is to close
         self._outputs: SimpleQueue[list[Event] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, args=(live,), name=name, daemon=True)
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
     def add(self, request: Request) -> None:
@@ -51,9 +52,18 @@ class ThreadedEngine(ABC):
     @abstractmethod
     def _drop(self, request_id: str) -> None: ...
 
-    @abstractmethod
-    def _work(self) -> None:
-        """Takes a step, and puts any events in `_outputs`."""
+    def _next_command(self) -> Command | None:
+        """Waits for a command. A subclass does its own work here, while there is none."""
+        return self._commands.get()
+
+    def _require_room_to_resume(self, request: Request, max_model_len: int) -> None:
+        """Raises after a restart with a smaller cache, for a reply that has outgrown that."""
+        if request.generated and len(request.prompt) + len(request.generated) >= max_model_len:
+            raise GenerationError(
+                f"the worker died, and the next has memory for only {max_model_len} tokens, "
+                "which this reply has passed. Ask for fewer",
+                "worker_died",
+            )
 
     def _receive(self, request: Request) -> None:
         if request.grammar:
@@ -90,13 +100,7 @@ class ThreadedEngine(ABC):
         self._grammars.remove(request_id)
         self._drop(request_id)
 
-    def _run(self, live: Sized) -> None:
-        while True:
-            if live and self._commands.empty():
-                self._step_began = time.monotonic()
-                self._work()
-                self._step_began = None
-            elif message := self._commands.get():
-                message()
-            else:
-                return self._outputs.put(None)
+    def _run(self) -> None:
+        while command := self._next_command():
+            command()
+        self._outputs.put(None)

@@ -50,6 +50,7 @@ class SamplingParams:
     no_repeat_ngram_size: int = 0  # 0 is off
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = field(default_factory=lambda: secrets.randbits(64))
+    is_seed_known: bool = False  # its caller gave it or is told it, so it must decide the reply
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ SHAPES = {
     "gemma": _config("gemma2", 32_000, 2304, 9216, 2, 8, 4, 256, sliding_window=100),
     "falcon": {"model_type": "falcon", "num_hidden_layers": 2},
 }
-_TINY = _config("qwen3", 1000, 64, 128, 2, 4, 2, 16)
+_TINY = _config("qwen3", 1000, 64, 128, 2, 4, 2, 32)
 
 
 class CheckError(Exception):

@@ -30,7 +30,9 @@ STAGES = {
     "int8": Stage(300),
     "long": Stage(120),
     "server": Stage(420),
+    "vllm": Stage(900, is_timed=True),  # not for its speed, but as it counts the free memory
     "throughput": Stage(600, is_timed=True),
+    "vllm-throughput": Stage(900, is_timed=True),
     "bandwidth": Stage(900, is_timed=True),
 }
 
@@ -84,7 +86,18 @@ def _run(name: str, rehearse: bool) -> StageResult:
 
 def _environment() -> dict[str, str]:
     """Returns ours, without a deployment's settings, which would apply to the stages' servers."""
-    kept = ("CUDA", "NVIDIA", "TRITON", "TORCH", "PYTHON", "PYTORCH", "LD_", "XDG_", "OMP_")
+    kept = (
+        "CUDA",
+        "NVIDIA",
+        "TRITON",
+        "TORCH",
+        "PYTHON",
+        "PYTORCH",
+        "LD_",
+        "XDG_",
+        "OMP_",
+        "VLLM_",
+    )
     plain = ("PATH", "HOME", "TMPDIR", "LANG", "USER", "CC", "CPATH", "LIBRARY_PATH")
     environ = {k: v for k, v in os.environ.items() if k in plain or k.startswith(kept)}
     return environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}

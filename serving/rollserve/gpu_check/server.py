@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
 
+import torch
+
 from rollserve.gpu_check.models import require
 
 _DIRECT = build_opener(ProxyHandler({}))
@@ -32,9 +34,11 @@ class Server:
 
 
 @contextmanager
-def serving(folder: Path, **properties: object) -> Iterator[Server]:
-    """Serves by the native backend's fastest candidate, on one GPU. The log goes to ours."""
-    properties |= {"rolling_batch": "native", "fallback": False, "tensor_parallel_degree": 1}
+def serving(folder: Path, backend: str = "native", **properties: object) -> Iterator[Server]:
+    """Serves by a backend's fastest candidate, on one GPU. The log goes to ours."""
+    if backend == "vllm" and not torch.cuda.is_available():  # a rehearsal, which need not compile
+        properties |= {"enforce_eager": True, "kv_cache_memory_bytes": "256MiB"}
+    properties |= {"rolling_batch": backend, "fallback": False, "tensor_parallel_degree": 1}
     lines = ["maxWorkers=1", *(f"option.{key}={value}" for key, value in properties.items())]
     (folder / "serving.properties").write_text("\n".join(lines))
     command = [sys.executable, "-m", "rollserve", "serve", str(folder), "--port", "0"]

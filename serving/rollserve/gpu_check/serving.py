@@ -21,10 +21,10 @@ from rollserve.gpu_check.server import Server, serving
 _PROMPT = "The old teacher found the small book near the river"
 
 
-def features(models: Models) -> Iterator[Figures]:
+def features(models: Models, backend: str = "native") -> Iterator[Figures]:
     folder = models.save("small")
     expected = _save_adapter(folder, models.device)
-    with serving(folder, kv_cache_memory_bytes="2GiB") as server:
+    with serving(folder, backend, kv_cache_memory_bytes="2GiB") as server:
         checks: list[Callable[[Server], None]] = [
             _bias, _penalty, _pattern, _top_logprobs, partial(_adapter, expected=expected)
         ]  # fmt: skip

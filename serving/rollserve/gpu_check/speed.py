@@ -24,13 +24,13 @@ _SINGLE = Workload("one stream", 1, 3, (1000, 1000), (256, 256))
 _ROUNDS = 3
 
 
-def throughput(models: Models) -> Iterator[Figures]:
+def throughput(models: Models, backend: str = "native") -> Iterator[Figures]:
     """Times nano-vllm's workload on Qwen3-0.6B's shape, and then short streams in three crowds."""
     folder, bandwidth = models.save("small"), _bandwidth(models)
     torch.cuda.empty_cache()
     crowd = _sized(_CROWD, models)
     limit = _limit(folder, crowd, bandwidth)
-    with serving(folder) as server:
+    with serving(folder, backend) as server:
         rates = [round(measure(server.url, crowd).tokens_per_second) for _ in range(_ROUNDS)]
         yield {
             "bandwidth_gb_s": round(bandwidth / 1e9),

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -20,7 +21,9 @@ _FUNCTIONS: dict[str, Callable[[Models], Iterator[Figures]]] = {
     "int8": partial(correctness.matches_transformers, shape="small", quantize="int8"),
     "long": correctness.long_context,
     "server": serving.features,
+    "vllm": partial(serving.features, backend="vllm"),
     "throughput": speed.throughput,
+    "vllm-throughput": partial(speed.throughput, backend="vllm"),
     "bandwidth": speed.one_stream,
 }
 
@@ -33,6 +36,9 @@ def main() -> None:
         sys.exit("There is no GPU. To try the check itself on a CPU, give --rehearse.")
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
     figures = {"device": card, "torch": str(torch.__version__)}
+    if name.startswith("vllm") and not find_spec("vllm"):
+        path.write_text(json.dumps({"skipped": "vLLM is not installed."}))
+        return
     for found in _FUNCTIONS[name](Models(path.parent, is_rehearsal)):
         figures |= found
         path.write_text(json.dumps(figures))

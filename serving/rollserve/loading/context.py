@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -15,7 +16,7 @@ from rollserve.errors import StartupError
 from rollserve.loading import memory
 from rollserve.loading.hardware import Hardware
 from rollserve.report import Report
-from rollserve.weights.checkpoint import Checkpoint
+from rollserve.weights.checkpoint import Checkpoint, eos_ids_in
 
 _SLOTS_PER_SEQUENCE = 2  # for its recurrent state, and for a snapshot
 
@@ -42,6 +43,7 @@ class LoadContext:
     tokenizer: Tokenizer
     probe_tokens: list[int]
     report: Report
+    model_dir: Path
     # Set if `checkpoint` is the base of an unmerged fine-tune, which only the native backend can
     # apply. It returns the merged checkpoint, for the other backends.
     merged: Callable[[], Checkpoint] | None = None
@@ -55,10 +57,17 @@ class LoadContext:
             return "killed a worker"
         return None
 
-    def tp_size(self, workable: Sequence[int] | None = None) -> int:
+    def eos_token_ids(self, vocab_size: int) -> frozenset[int]:
+        """Returns those of the configs and of the tokenizer that the model can generate."""
+        ids = self.checkpoint.eos_token_ids | eos_ids_in(self.report.generation_defaults)
+        ids |= {self.tokenizer.pretrained.eos_token_id} - {None}
+        return frozenset(i for i in ids if 0 <= i < vocab_size)
+
+    def tp_size(self, workable: Sequence[int] | None = None, num_stages: int = 1) -> int:
         """Returns the number of ranks that torchrun or the settings ask for.
 
-        If neither does, it is the largest of the `workable` sizes for which there are GPUs.
+        If neither does, it is the largest of the `workable` sizes for which there are GPUs, in
+        each of a pipeline's stages.
         """
         asked, num_gpus = self.settings.tensor_parallel_degree, torch.cuda.device_count()
         launched = Placement.from_launcher(os.environ)
@@ -72,12 +81,13 @@ class LoadContext:
         elif asked is not None:
             tp_size = num_local = asked
         else:
-            fitting = [size for size in workable or [num_gpus] if 0 < size <= num_gpus]
-            return max(fitting, default=1)
-        if 0 < num_gpus < num_local:
+            fitting = [size for size in workable or [num_gpus] if 0 < size * num_stages <= num_gpus]
+            tp_size = num_local = max(fitting, default=1)
+        if 0 < num_gpus < num_local * num_stages:
+            stages = f" in each of {num_stages} stages" if num_stages > 1 else ""
             raise StartupError(
-                f"A tensor_parallel_degree of {tp_size} needs a GPU for each rank, and this host "
-                f"has {num_gpus}. Lower it, or span hosts with torchrun."
+                f"A tensor_parallel_degree of {tp_size}{stages} needs a GPU for each rank, and "
+                f"this host has {num_gpus}. Lower it, or span hosts with torchrun."
             )
         return tp_size
 

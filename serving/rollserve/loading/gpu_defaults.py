@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 
+from rollserve.backends.native.families import spec_of
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.config.settings import GPU_STEP, LARGE_GPU_STEP, Settings
+from rollserve.errors import UnsupportedModelError
 from rollserve.loading import memory
+from rollserve.weights.checkpoint import Checkpoint
 
 _LARGE_CARD = 70 << 30
 # Of a replica's memory, the most for the weights and one full context. Batching needs the rest.
@@ -45,3 +48,28 @@ def fewest_gpus(
         if weight_bytes / size + context <= _MAX_OCCUPIED * card_bytes:
             break
     return sizes
+
+
+def vllm_tp_sizes(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> list[int]:
+    """Returns the numbers of ranks that suit a model's heads, up to the first on which it fits.
+
+    The size of a context is known only for the native families, so any other may take every GPU.
+    """
+    config = checkpoint.config.get("text_config") or checkpoint.config
+    heads = config.get("num_attention_heads") or config.get("n_head") or config.get("n_heads") or 1
+    kv_heads = config.get("num_key_value_heads") or heads
+    sizes = [
+        size
+        for size in range(1, heads + 1)
+        if heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
+    ]
+    try:
+        spec = spec_of(checkpoint.config)
+    except UnsupportedModelError:
+        return sizes
+    if device.type != "cuda" or settings.takes_all_gpus:
+        return sizes
+    weight_bytes = sum(file.stat().st_size for file in checkpoint.files)
+    budget = memory.gpu_budget(settings, device) * settings.pipeline_parallel_degree
+    length = settings.max_model_len or spec.max_positions
+    return fewest_gpus(spec, weight_bytes, length, 4 if settings.dtype == "fp32" else 2, budget)

@@ -48,7 +48,8 @@ class Hardware:
                     f"A GPU needs torch 2.8 or later, and this is {torch.__version__}. Upgrade it."
                 )
             device = torch.device("cuda", local_rank)
-            torch.cuda.set_device(device)
+            if local_rank:  # it makes a CUDA context, which would take memory from vLLM's processes
+                torch.cuda.set_device(device)
             best = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
             if dtype == torch.bfloat16 and best != torch.bfloat16:
                 logger.warning("option.dtype=bf16 is served as fp16, since this GPU has no bf16")

@@ -8,15 +8,13 @@ from functools import partial
 
 import torch
 
-from rollserve.config.settings import Settings
+from rollserve.config.settings import MAX_GPU_UTILIZATION, Settings
 from rollserve.engine.runner import RECURRENT, CacheGroup, PagedCache
 from rollserve.errors import NoMemoryError, StartupError
 from rollserve.report import Memory, Report
 from rollserve.resources import available_memory, format_bytes
 
 logger = logging.getLogger(__name__)
-
-_MAX_GPU_UTILIZATION = 0.95  # TGI's users ask for 1, and mean all that is left over
 
 
 def free_memory(device: torch.device) -> int:
@@ -27,12 +25,13 @@ def free_memory(device: torch.device) -> int:
 
 
 def card_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[1]
+    """Returns a GPU's whole memory, without the CUDA context that would take some from vLLM."""
+    return int(torch.cuda.get_device_properties(device).total_memory)
 
 
 def gpu_budget(settings: Settings, device: torch.device) -> int:
     """Returns the bytes that the weights, the KV cache and a step may take on one GPU."""
-    return int(min(settings.gpu_memory_utilization, _MAX_GPU_UTILIZATION) * card_memory(device))
+    return int(min(settings.gpu_memory_utilization, MAX_GPU_UTILIZATION) * card_memory(device))
 
 
 def peak_memory(function: Callable[[], object], device: torch.device) -> int:
@@ -158,5 +157,5 @@ def _cache_memory(settings: Settings, device: torch.device, step_bytes: int = 0)
         return free // 2 // settings.cpu_replicas
     # Other processes' memory does not count against the budget, so two servers can share a card.
     unspent = gpu_budget(settings, device) - torch.cuda.memory_reserved(device)
-    for_graphs_and_adapters = int((1 - _MAX_GPU_UTILIZATION) * card_memory(device))
+    for_graphs_and_adapters = int((1 - MAX_GPU_UTILIZATION) * card_memory(device))
     return max(0, min(unspent, free - for_graphs_and_adapters) - step_bytes)

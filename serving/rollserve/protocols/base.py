@@ -133,7 +133,7 @@ class Reply:
     @property
     def seed(self) -> int | None:
         sampling = self.request.sampling
-        return sampling.seed if sampling.temperature else None
+        return sampling.seed if sampling.temperature and sampling.is_seed_known else None
 
     @property
     def prompt_scores(self) -> list[Score | None]:

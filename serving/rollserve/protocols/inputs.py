@@ -105,6 +105,7 @@ class InputsHandler(ApiHandler):
             "grammar": parameters.constraint(),
             "more_stops": parameters.stop_sequences,
             "rules": parameters.token_rules(self.served),
+            "shows_seed": logprobs,  # both are among the details
             "logprobs": logprobs or count > 1 or self.streams,
             "top_logprobs": parameters.top_n_tokens,
             "prompt_logprobs": parameters.decoder_input_details,

@@ -117,6 +117,7 @@ class Parameters(Structured, TokenFields):
         grammar: Grammar | None,
         rules: TokenRules,
         more_stops: Iterable[str] = (),
+        shows_seed: bool = False,
         **fields: Any,
     ) -> list[Request]:
         """Returns `count` engine requests for one prompt.
@@ -128,7 +129,7 @@ class Parameters(Structured, TokenFields):
         served.check_token_ids("logit_bias", self.logit_bias)
         given = self.model_dump(include=set(SamplingParams.__annotations__), exclude_none=True)
         given["temperature"] = self.temperature if sample else 0.0
-        sampling = SamplingParams(**given)
+        sampling = SamplingParams(**given, is_seed_known=shows_seed or self.seed is not None)
         stops = [stop for stop in (*self.stop, *more_stops, *self.kept_stops) if stop]
         # A special token has no text for a stop string to match, so it stops by its id.
         special = model_info.tokenizer.special_tokens

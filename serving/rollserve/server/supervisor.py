@@ -39,9 +39,9 @@ class Supervisor:
         self._settings = settings = deployment.settings
         initial_adapters = find_adapters(deployment.model_dir, settings.lora_adapters)
         self.adapters = initial_adapters if settings.lora else {}
-        self.replicas = [
-            Replica(self._load, self._environments(settings.tensor_parallel_degree)[0])
-        ]
+        tp_size = settings.tensor_parallel_degree
+        num_ranks = tp_size and tp_size * settings.pipeline_parallel_degree
+        self.replicas = [Replica(self._load, self._environments(num_ranks)[0])]
         self._reports: dict[str, Report] = {}  # by model, since a handler may load several
         self.num_calls = 0
         seconds, setting = min(
@@ -94,8 +94,11 @@ class Supervisor:
         Only the first can tell how many GPUs a replica takes, and so how many are spare.
         """
         await self._load(self.replicas[0])
-        found = (self.report.tensor_parallel_degree or 1) if self.report else None
-        for environ in self._environments(self._settings.tensor_parallel_degree or found)[1:]:
+        num_ranks = self._settings.tensor_parallel_degree
+        if report := self.report:
+            tp_size = num_ranks or report.tensor_parallel_degree or 1
+            num_ranks = tp_size * report.pipeline_parallel_degree
+        for environ in self._environments(num_ranks)[1:]:
             replica = Replica(self._load, environ)
             self.replicas.append(replica)
             await self._load(replica)
@@ -175,11 +178,11 @@ class Supervisor:
                 "option.kv_cache_memory_bytes, which is for each, or the number of workers."
             )
 
-    def _environments(self, tp_size: int | None) -> list[dict[str, str]]:
+    def _environments(self, num_ranks: int | None) -> list[dict[str, str]]:
         """Returns, for each replica, the environment variables that select its hardware."""
         if Placement.from_launcher(os.environ):  # torchrun has already placed the ranks
             return [{}]
-        return replica_environments(self._settings, tp_size, visible_gpus())
+        return replica_environments(self._settings, num_ranks, visible_gpus())
 
     async def _load(self, replica: Replica) -> None:
         """Starts a worker for the replica, and falls back to the next candidate if it crashes.

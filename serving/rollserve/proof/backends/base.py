@@ -1,11 +1,13 @@
 """The interface by which the fallback loop loads and proves a backend."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from rollserve.engine.host_sampling import SampleRows, sample_rows_in_numpy
 from rollserve.engine.runner import Runner
-from rollserve.engine.types import Engine
+from rollserve.engine.types import Adapter, Engine
 from rollserve.kernels.cpu.ops import CpuOps
 from rollserve.proof.record import Proof
 
@@ -25,6 +27,8 @@ class Proved:
     cpu_ops: CpuOps | None = None  # if it is the native backend on the CPU kernels
     token_budget: int | None = None  # of a step, if the backend has its own default
     sample_rows: SampleRows = sample_rows_in_numpy  # for the tokens that the host samples
+    load_adapter: Callable[[Path], Adapter] | None = None  # if its runner does not do that itself
+    passed_on: frozenset[str] = frozenset()  # the keys that are not ours, and that it has taken
 
 
 class Backend(Protocol[T_co]):
