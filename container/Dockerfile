@@ -40,7 +40,7 @@ FROM toolchain AS cuda-packages
 RUN pip install --requirement /pins/requirements-cuda.txt \
  && python -c 'import torch; assert torch.version.cuda == "13.0", "the tag says cu130"'
 # FlashInfer would otherwise fetch or compile its kernels on an endpoint, which may have no network,
-# and has no nvcc. They are on its own index, or on a mirror of that.
+# and has no CUDA toolkit. They are on its own index, or on a mirror of that.
 ARG FLASHINFER_INDEX
 RUN python -m flashinfer download-kernels ${FLASHINFER_INDEX:+ \
       --cubin-index-url $FLASHINFER_INDEX --jit-cache-index-url $FLASHINFER_INDEX/cu130}
@@ -87,6 +87,8 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     TILELANG_CACHE_DIR=/tmp/.cache/tilelang \
     TVM_FFI_CACHE_DIR=/tmp/.cache/tvm-ffi \
     VLLM_NO_USAGE_STATS=1
+# DeepGEMM compiles its kernels with a CUDA toolkit. Without it, vLLM uses CUTLASS's or Triton's.
+ENV VLLM_USE_DEEP_GEMM=0
 COPY --from=cuda-packages /opt/rollserve /opt/rollserve
 COPY --from=wheel /wheel /wheel
 RUN pip install --quiet --no-cache-dir --no-index /wheel/*.whl && rm -r /wheel

@@ -94,8 +94,9 @@ class TestOneServer:
             "enable_lora": "true",
             "max_lora_rank": 8,
             "data_parallel_size": 2,
-            "max_modle_len": 9,
+            "blok_size": 9,
             "speculative_length": 3,
+            "speculative_config.method": "ngram",
             "logits_processors": "vllm_faults:Faults",  # which slows its steps enough to watch them
         }
         folder = tmp_path_factory.mktemp("one")
@@ -107,10 +108,10 @@ class TestOneServer:
         assert (server.metric("kv_blocks"), server.info["max_batch_size"]) == (24, 8)
         too_many = server.post({"inputs": "a", "parameters": {"top_n_tokens": 4}})
         assert "max allowed: 3" in too_many.json()["error"]
-        _, speculation, parallel, typo = server.info["warnings"]
+        _, speculation, typo, parallel = server.info["warnings"]
         assert "does not speculate on a CPU" in speculation
         assert "option.data_parallel_size is not passed on" in parallel
-        assert "The nearest is option.max_model_len" in typo
+        assert "The nearest is option.block_size" in typo
 
     def test_rules_and_grammars(self, server, oracle):
         assert_keeps_to_every_rule(server, oracle)
@@ -230,7 +231,7 @@ def test_a_pipeline_of_two_stages_and_its_death(weights, oracle, tmp_path):
 def test_an_argument_that_vllm_refuses_stops_start_up(weights, tmp_path):
     properties = f"option.model_id={weights}\noption.rolling_batch=vllm\noption.block_size=wide"
     log = refusal(model_folder(tmp_path, properties), env=ENV)
-    assert "vLLM does not accept one of its options: argument --block-size" in log
+    assert "vLLM does not accept option.block_size: invalid" in log
 
 
 def test_each_kind_of_argument_is_parsed():

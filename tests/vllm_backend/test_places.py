@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -49,3 +50,21 @@ def test_where_vllm_has_blocks_for_one_a_wide_group_and_a_stream_of_newcomers_ta
         order += first[0]
     assert order[:2] == "wn"  # and not after all nine
     assert order.count("w") >= 4
+
+
+@pytest.mark.parametrize("max_adapters", [1, 2, 3])
+def test_an_adapter_gets_its_turn_however_busy_the_others_stay(max_adapters):
+    """Each busy adapter has three callers, who ask again as soon as they are answered."""
+    places, running = Places(99, max_adapters), {}
+    for name in [f"{adapter}{i}" for adapter in "abc"[:max_adapters] for i in range(3)]:
+        places.add(name, name, name[0])
+    settle(places, running)
+    places.add("z", "z", "z")
+    for _ in range(3 * max_adapters):
+        settle(places, running)
+        assert len({name[0] for name in running}) <= max_adapters
+        del running[name := next(name for name in running if name != "z")]
+        places.remove(name, name)
+        places.add(name, name, name[0])
+    settle(places, running)
+    assert "z" in running

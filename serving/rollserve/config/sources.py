@@ -3,7 +3,7 @@
 import difflib
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -139,7 +139,9 @@ class Configuration:
         refused = CHANGE_REPLIES | CHANGE_REPLIES_UNLESS_ON_VLLM
         for key, entry in self.properties.items():
             where = f"{entry.written} (from {entry.source})"
-            if for_vllm and (key not in KNOWN or key in CHANGE_REPLIES_UNLESS_ON_VLLM):
+            if for_vllm and (
+                key not in KNOWN or key in NOT_HONOURED | CHANGE_REPLIES_UNLESS_ON_VLLM
+            ):
                 continue  # only the worker can tell which of these vLLM takes
             if key in NOT_HONOURED and entry.value.lower() not in NOT_HONOURED[key]:
                 found.append(f"{where} is not supported, and has no effect on rollserve.")
@@ -262,14 +264,14 @@ def _candidates(
             yield full_name("reply_profile"), "tgi", f"TGI's {mark}"
 
 
-def suggestion_for(key: str) -> str:
+def suggestion_for(key: str, also_known: Collection[str] = ()) -> str:
     """Returns a sentence, to end a warning with, if an unknown key is near one of ours."""
-    return "".join(f" The nearest is {name}." for name in _nearest(key))
+    return "".join(f" The nearest is {name}." for name in _nearest(key, also_known))
 
 
-def _nearest(key: str) -> list[str]:
+def _nearest(key: str, also_known: Collection[str] = ()) -> list[str]:
     """Returns the known key that was probably meant, in a list that is empty if none is near."""
-    by_lower_case = {known.lower(): known for known in KNOWN}
+    by_lower_case = {known.lower(): known for known in (*KNOWN, *also_known)}
     stem = key.lower().rpartition(".")[2] or key
     matches = difflib.get_close_matches(stem, by_lower_case, n=1)
     return [full_name(by_lower_case[match]) for match in matches]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from rollserve.config.settings import KNOWN, Settings
+from rollserve.config.settings import KNOWN, NOT_HONOURED, Settings, full_name
 from rollserve.config.sources import suggestion_for
 from rollserve.config.speculation import Speculation
 from rollserve.config.vllm import NOT_PASSED_ON, starts_from_vllm
@@ -64,6 +64,9 @@ def _why_not_quantized(context: LoadContext, proved: Proved, attempt: Attempt) -
 
 def _keys_not_taken(settings: Settings, proved: Proved, attempt: Attempt) -> Iterator[str]:
     """Yields a warning for each key that is not ours, unless vLLM serves and has taken it."""
+    for key in sorted(settings.others.keys() & NOT_HONOURED.keys() - proved.passed_on):
+        if settings.others[key].lower() not in NOT_HONOURED[key]:
+            yield f"{full_name(key)} is not supported, and has no effect on rollserve."
     others = settings.others.keys() - KNOWN - proved.passed_on - set(_GIVEN_TO_EVERY_HANDLER)
     for key in sorted(others):
         if key in NOT_PASSED_ON:
@@ -71,4 +74,5 @@ def _keys_not_taken(settings: Settings, proved: Proved, attempt: Attempt) -> Ite
         else:
             nor = "nor vLLM's" if attempt.backend == "vllm" else "and vLLM does not serve"
             seen = "so only your own handler will see it"
-            yield f"option.{key} is not a rollserve setting, {nor}, {seen}.{suggestion_for(key)}"
+            nearest = suggestion_for(key, proved.option_names)
+            yield f"option.{key} is not a rollserve setting, {nor}, {seen}.{nearest}"

@@ -37,7 +37,7 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, model_dir: Path
         "model": str(checkpoint.folder),
         "dtype": _DTYPES.get(settings.dtype, "auto"),
         "max_model_len": settings.max_model_len or _LONGEST_THAT_FITS,
-        "speculative_config": _speculative_config(settings, model_dir) if can_speculate() else None,
+        "speculative_config": _speculative_config(settings, model_dir),
         "generation_config": "vllm",  # the checkpoint's defaults are in our requests already
         "scheduling_policy": "priority",  # by which requests share its queue fairly
         "seed": secrets.randbits(31),  # or every worker would sample the same replies
@@ -53,6 +53,16 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, model_dir: Path
     if checkpoint.takes_images and not settings.lora:
         arguments["language_model_only"] = True
     return arguments
+
+
+def merged(ours: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Puts the arguments that the user gave by vLLM's names over ours."""
+    arguments = ours | given
+    if not can_speculate():
+        prefixes = "speculative_", "spec_"
+        return {name: value for name, value in arguments.items() if not name.startswith(prefixes)}
+    speculation = (ours["speculative_config"] or {}) | (given.get("speculative_config") or {})
+    return arguments | {"speculative_config": speculation or None}
 
 
 def can_speculate() -> bool:

@@ -3,6 +3,7 @@
 This leaves out vLLM's `LLMEngine`, whose work for each token would repeat ours.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from queue import Empty
@@ -34,7 +35,7 @@ def configure(arguments: Mapping[str, Any]) -> Any:
             raise UnsupportedModelError("it does not have this architecture") from None
         raise
     scheduling = config.scheduler_config
-    if scheduling.enable_chunked_prefill and not scheduling.long_prefill_token_threshold:
+    if scheduling.enable_chunked_prefill and "long_prefill_token_threshold" not in arguments:
         # Or one long prompt would take every step whole, until it had been read.
         scheduling.long_prefill_token_threshold = scheduling.max_num_batched_tokens * 7 // 8
     return config
@@ -50,11 +51,13 @@ class Core:
         scheduling, model = config.scheduler_config, config.model_config
         scheduling.scheduler_cls = partial(masks.scheduler, scheduling.get_scheduler_cls(), path)
         processor = processors.for_config(config)
-        self.truncates = processor is not None
-        self.draws_seeded = processor is processors.TruncationV1  # and not vLLM's sampler
+        self.has_processor = processor is not None
+        self.draws_seeded = processor is processors.FirstRunnerProcessor  # and not vLLM's sampler
         if processor:
             model.logits_processors = [*(model.logits_processors or ()), processor]
 
+        if config.speculative_config:  # it would blame a draft's NaN on other requests
+            os.environ["VLLM_COMPUTE_NANS_IN_LOGITS"] = "0"
         renderer = renderer_from_config(config)
         self._inputs = InputProcessor(config, renderer)
         self.client = EngineCoreClient.make_client(
@@ -66,7 +69,7 @@ class Core:
             renderer=renderer,
         )
 
-    def checked(self, name: str, prompt: Mapping[str, Any], params: Any, **fields: Any) -> Any:
+    def make_request(self, name: str, prompt: Mapping[str, Any], params: Any, **fields: Any) -> Any:
         """Returns a request for the core. Raises whatever vLLM has against it."""
         request = self._inputs.process_inputs(name, prompt, params, ("generate",), **fields)
         request.external_req_id = name

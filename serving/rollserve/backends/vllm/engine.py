@@ -12,6 +12,7 @@ from uuid import uuid4
 from msgspec import structs
 from vllm.v1.engine import EngineCoreEventType, FinishReason
 
+from rollserve.backends.vllm.adapters import VllmAdapter
 from rollserve.backends.vllm.core import Core
 from rollserve.backends.vllm.masks import refusal_in
 from rollserve.backends.vllm.places import Places
@@ -47,7 +48,10 @@ class VllmEngine(ThreadedEngine):
     def __init__(self, core: Core, tokenizer: Tokenizer) -> None:
         self._core = core
         self._tokenizer = tokenizer
-        self._places = Places(core.config.scheduler_config.max_num_seqs)
+        lora = core.config.lora_config
+        self._places = Places(
+            core.config.scheduler_config.max_num_seqs, lora.max_loras if lora else 1
+        )
         self._live: dict[str, _Sequence] = {}
         self._in_core: dict[str, _Sequence] = {}  # by `core_id`
         num_blocks = core.config.cache_config.num_gpu_blocks - 1  # one is never lent
@@ -94,7 +98,11 @@ class VllmEngine(ThreadedEngine):
         self._require_room_to_resume(request, self._core.config.model_config.max_model_len)
         sequence = _Sequence(request, matcher or "", self._tokenizer, list(request.generated))
         self._live[request.id] = sequence
-        self._places.add(request.id, request.group)
+        # vLLM counts two loads of the same weights as two adapters.
+        adapter = (
+            request.adapter.request.lora_name if isinstance(request.adapter, VllmAdapter) else ""
+        )
+        self._places.add(request.id, request.group, adapter)
         monitor.reach(request.caller, "queued", request.id)
 
     def _drop(self, request_id: str) -> None:

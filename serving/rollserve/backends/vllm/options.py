@@ -13,16 +13,20 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from rollserve.config.vllm import NOT_PASSED_ON
 from rollserve.errors import SettingsError
 
+NAMES = frozenset(field.name for field in dataclasses.fields(EngineArgs)) - set(NOT_PASSED_ON)
+
 
 class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
     def error(self, message: str) -> NoReturn:
-        raise SettingsError(f"vLLM does not accept one of its options: {message}.")
+        message = re.sub(
+            r"argument --([\w-]+)", lambda m: f"option.{m[1].replace('-', '_')}", message
+        )
+        raise SettingsError(f"vLLM does not accept {message}.")
 
 
 def engine_options(properties: Mapping[str, str]) -> dict[str, str]:
     """Returns the properties that are engine arguments, or parts of them such as `a_config.b`."""
-    names = {field.name for field in dataclasses.fields(EngineArgs)} - NOT_PASSED_ON.keys()
-    return {key: text for key, text in properties.items() if key.partition(".")[0] in names}
+    return {key: text for key, text in properties.items() if key.partition(".")[0] in NAMES}
 
 
 def parse_options(options: Mapping[str, str]) -> dict[str, Any]:

@@ -20,8 +20,8 @@ TRUNCATION, SEED = "rollserve_truncation", "rollserve_seed"
 def for_config(config: Any) -> type | None:
     """Returns the processor for this config's runner. The first takes none with speculation."""
     if config.use_v2_model_runner:
-        return TruncationV2
-    return None if config.speculative_config else TruncationV1
+        return SecondRunnerProcessor
+    return None if config.speculative_config else FirstRunnerProcessor
 
 
 def _truncation(params: Any, *_: object) -> Truncation | None:
@@ -35,7 +35,7 @@ def _seed(params: Any, prompt: object, output: list[int]) -> tuple[int, int, lis
     return (values[0], values[1], output) if values else None
 
 
-class TruncationV1(first_runner.LogitsProcessor):  # type: ignore[misc]
+class FirstRunnerProcessor(first_runner.LogitsProcessor):  # type: ignore[misc]
     """It also draws seeded tokens, by their positions, as the second runner does by itself.
 
     This runner's own generators cannot resume a reply, and on a CPU a chunked prompt kills them.
@@ -59,7 +59,7 @@ class TruncationV1(first_runner.LogitsProcessor):  # type: ignore[misc]
         return logits
 
 
-class TruncationV2(second_runner.LogitsProcessor):  # type: ignore[misc]
+class SecondRunnerProcessor(second_runner.LogitsProcessor):  # type: ignore[misc]
     def __init__(self, *_: object) -> None:
         self._by_slot: dict[int, Truncation] = {}
 

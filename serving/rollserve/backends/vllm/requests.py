@@ -51,7 +51,7 @@ def core_request(
     fields = _lengths_and_scores(request, is_masked) | _sampling(request, core)
     try:
         params = SamplingParams(**fields, skip_clone=True)
-        result = core.checked(name, prompt, params, lora_request=lora, priority=priority)
+        result = core.make_request(name, prompt, params, lora_request=lora, priority=priority)
     except Exception as error:
         raise RequestError(f"vLLM refuses it: {error}") from None
     params = result.sampling_params
@@ -122,7 +122,7 @@ def _sampling(request: Request, core: Core) -> dict[str, Any]:
         or not _LEAST_TEMPERATURE <= sampling.temperature <= _GREATEST_TEMPERATURE
         or (sampling.min_p and core.config.speculative_config)
     )
-    if (is_beyond_vllm or extra) and core.truncates:
+    if (is_beyond_vllm or extra) and core.has_processor:
         ours = Truncation(sampling.temperature, top_k, top_p, sampling.min_p, sampling.typical_p)
         return fields | {"temperature": 1.0, "extra_args": extra | {TRUNCATION: list(ours)}}
     if sampling.typical_p < 1:

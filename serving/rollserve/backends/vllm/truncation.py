@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 _LEAST_TEMPERATURE, _GREATEST_TEMPERATURE = 1e-30, 1e30  # so that fp32 holds them
+# Each logit takes about 46 bytes meanwhile, for which vLLM has set no memory aside.
+_ROWS_AT_ONCE = 8
 
 
 class Truncation(NamedTuple):
@@ -19,8 +21,12 @@ class Truncation(NamedTuple):
 
 def truncate(logits: Tensor, by_row: Sequence[tuple[int, Truncation]]) -> Tensor:
     """Changes those rows in place, to be sampled from as they are. It never waits for a GPU."""
-    if not by_row:
-        return logits
+    for start in range(0, len(by_row), _ROWS_AT_ONCE):
+        _truncate_some(logits, by_row[start : start + _ROWS_AT_ONCE])
+    return logits
+
+
+def _truncate_some(logits: Tensor, by_row: Sequence[tuple[int, Truncation]]) -> None:
     size = logits.shape[1]
     rows = torch.tensor([row for row, _ in by_row]).to(logits.device, non_blocking=True)
     columns = torch.tensor([each for _, each in by_row]).to(logits.device, non_blocking=True)
@@ -39,7 +45,6 @@ def truncate(logits: Tensor, by_row: Sequence[tuple[int, Truncation]]) -> Tensor
     farthest = nearest_first.gather(1, _last_within(shares.gather(1, by_distance), typical_p))
     scores = scores.masked_fill(distances > farthest, -torch.inf)
     logits[rows] = torch.empty_like(scores).scatter_(1, order, scores).to(logits.dtype)
-    return logits
 
 
 def keep_one(logits: Tensor, uniform: float) -> None:

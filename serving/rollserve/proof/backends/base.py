@@ -29,6 +29,7 @@ class Proved:
     sample_rows: SampleRows = sample_rows_in_numpy  # for the tokens that the host samples
     load_adapter: Callable[[Path], Adapter] | None = None  # if its runner does not do that itself
     passed_on: frozenset[str] = frozenset()  # the keys that are not ours, and that it has taken
+    option_names: frozenset[str] = frozenset()  # all such keys that it would take
 
 
 class Backend(Protocol[T_co]):

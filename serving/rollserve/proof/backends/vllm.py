@@ -48,7 +48,7 @@ class VllmBackend:
             if settings.lora:
                 deployed = find_adapters(context.model_dir, settings.lora_adapters).values()
                 ours |= lora.engine_arguments((fetch_adapter(a.src) for a in deployed), given)
-            config = core.configure(ours | given)
+            config = core.configure(arguments.merged(ours, given))
             model = config.model_config
             vocab_size = model.get_vocab_size()
             eos_ids = context.eos_token_ids(vocab_size)
@@ -58,8 +58,10 @@ class VllmBackend:
             proof.note("not compared", "vLLM's model is taken as it is")
         with proof.step("batching"):
             probes = make_probes(context.probe_tokens, model.max_model_len)
-            # The first has our logits processor at work. Where it cannot run, nor can min-p.
-            changes: dict[str, Any] = {"typical_p": 0.99} if started.truncates else {"min_p": 0.0}
+            # typical_p puts our logits processor to work. Without one, min_p is refused too.
+            changes: dict[str, Any] = (
+                {"typical_p": 0.99} if started.has_processor else {"min_p": 0.0}
+            )
             sampled = replace(SAMPLED, **changes)
             prove_engine(proof, running, probes, model.dtype, sampled, _has_outliers(config))
             prove_token_rules(proof, running, probes[0])
@@ -73,6 +75,7 @@ class VllmBackend:
                 lora.load, lora_config=config.lora_config, call_core=running.call_core
             ),
             passed_on=frozenset(passed_on),
+            option_names=options.NAMES,
         )
 
     def close(self) -> None:
