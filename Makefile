@@ -29,7 +29,7 @@ SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(CSRC)
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: help install serve image run push pins test test-models test-faults test-isolation test-deployments test-quantized \
-  test-4.57 test-lowest test-amx test-neon test-container test-notebooks test-packages test-sanitize test-scale test-triton \
+  test-4.57 test-lowest test-agents test-amx test-neon test-container test-notebooks test-packages test-sanitize test-scale test-triton \
   gpu-check rehearse-gpu-check soak fuzz lint format bench bench-overhead bench-vllm sweep clean
 
 help: ## List the targets
@@ -103,7 +103,7 @@ soak: $(INSTALLED) ## Send 10,000 mixed requests while workers are killed; SEED 
 	$(BIN)/python -m tests.soak $(if $(SEED),--seed $(SEED))
 
 fuzz: $(INSTALLED) ## Run Schemathesis on the routes and Hypothesis on the parsers, at length
-	FUZZ_EFFORT=30 $(BIN)/pytest -s tests/faults/test_fuzz.py
+	FUZZ_EFFORT=30 $(BIN)/pytest -s tests/faults/test_fuzz.py tests/chat/test_parser.py
 
 # It has its own build of the kernels, and borrows all other packages from .venv.
 SITE := -c 'import site; print(site.getsitepackages()[0])'
@@ -231,6 +231,18 @@ test-scale: $(SCALE)/installed .venv-tgi/installed ## Serve by vLLM, DeepSpeed, 
 
 bench-vllm: $(SCALE)/installed ## Measure rollserve over vLLM beside `vllm serve`, with 256 streams
 	$(OFFLINE) $(SCALE)/bin/python -m benchmarks.over_vllm --write
+
+# The SDKs hold `openai` to their own versions, so the server is .venv's, borrowed.
+.venv-agents/installed: | $(INSTALLED)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet anthropic openai-agents 'strands-agents[sagemaker]' httpx psutil pytest
+	ln -sf $(CURDIR)/$(BIN)/rollserve $(@D)/bin/
+	touch $@
+
+test-agents: export OTEL_SDK_DISABLED := true
+test-agents: .venv-agents/installed ## Run tool loops by four agent SDKs against SmolLM2-1.7B
+	AWS_ACCESS_KEY_ID=testing AWS_SECRET_ACCESS_KEY=testing AWS_EC2_METADATA_DISABLED=true \
+	  .venv-agents/bin/python -m pytest --noconftest tests/heavy/test_agents.py
 
 test-packages: $(INSTALLED) ## Serve from a wheel, and from a `pip install` of the last commit
 	$(BIN)/pytest tests/heavy/test_packages.py

@@ -12,11 +12,19 @@ from rollserve.errors import ChatTemplateError, GenerationError, RequestError, U
 
 # What `/invocations` stands in for: one of LMI's four modes, or TGI.
 Profile = Literal["rolling", "0.23", "async", "dynamic", "tgi"]
-ApiFormat = Profile | Literal["openai"]
+ApiFormat = Profile | Literal["openai", "anthropic"]
 RequestFailure = RequestError | GenerationError
 
 HANDLER_FAILURE = "invoke handler failure"  # LMI's words
 
+_V1 = ("openai", "anthropic")
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 _TGI_ROUTES = ("/", "/generate", "/generate_stream", "/tokenize", "/chat_tokenize", "/health")
 # For the front's own statuses: TGI's status, and its type of error.
 _TGI_REFUSALS = {
@@ -52,10 +60,17 @@ class OpenAiError(_Error):
     error: dict[Literal["message", "type", "param", "code"], Any]
 
 
-ErrorBody = LmiError | TgiError | OpenAiError
+class AnthropicError(_Error):
+    type: Literal["error"]
+    error: dict[Literal["type", "message"], str]
+
+
+ErrorBody = LmiError | TgiError | OpenAiError | AnthropicError
 
 
 def api_format_of(route: str, profile: Profile = "rolling") -> ApiFormat:
+    if route.startswith("/v1/messages"):
+        return "anthropic"
     if route.startswith("/v1/"):
         return "openai"
     return "tgi" if route in _TGI_ROUTES else profile
@@ -64,9 +79,9 @@ def api_format_of(route: str, profile: Profile = "rolling") -> ApiFormat:
 def request_error(api_format: ApiFormat, error: Exception) -> tuple[int, ErrorBody]:
     """Returns the status and body for a request that the built-in handler refuses or fails."""
     refused = isinstance(error, RequestError)
-    if api_format == "openai":
+    if api_format in _V1:
         code = 404 if isinstance(error, UnknownAdapterError) else 400 if refused else 500
-        return code, _openai_error(code, str(error))
+        return code, _v1_error(api_format, code, str(error))
     if api_format == "tgi":
         if isinstance(error, ChatTemplateError):
             return 422, tgi_error("template_error", f"Template error: {error}")
@@ -83,15 +98,15 @@ def request_error(api_format: ApiFormat, error: Exception) -> tuple[int, ErrorBo
 
 def handler_error(api_format: ApiFormat, code: int, reason: str) -> ErrorBody:
     """Returns the body for a handler that has raised before its reply began."""
-    if api_format in ("openai", "tgi"):
+    if api_format in (*_V1, "tgi"):
         return stream_error(api_format, code, reason)
     return LmiError(code=code, message=HANDLER_FAILURE, error=encodable(reason))
 
 
 def stream_error(api_format: ApiFormat, code: int, reason: str) -> ErrorBody:
     """Returns the last record of a stream that has failed. Every client looks for its `error`."""
-    if api_format == "openai":
-        return _openai_error(code, reason)
+    if api_format in _V1:
+        return _v1_error(api_format, code, reason)
     if api_format == "tgi":
         return tgi_error("generation", reason)
     return LmiError(error=encodable(reason), code=code)
@@ -99,8 +114,8 @@ def stream_error(api_format: ApiFormat, code: int, reason: str) -> ErrorBody:
 
 def front_error(api_format: ApiFormat, code: int, kind: str, message: str) -> tuple[int, ErrorBody]:
     """Returns the status and body for a failure that the front answers. `kind` is DJL's name."""
-    if api_format == "openai":
-        return code, _openai_error(code, message)
+    if api_format in _V1:
+        return code, _v1_error(api_format, code, message)
     if api_format == "tgi":
         code, error_type = _TGI_REFUSALS.get(code, (code, "validation"))
         return code, tgi_error(error_type, message)
@@ -108,8 +123,9 @@ def front_error(api_format: ApiFormat, code: int, kind: str, message: str) -> tu
 
 
 def route_not_served(api_format: ApiFormat, reason: str) -> ErrorBody:
-    """Returns the body of a 404 for one of OpenAI's or TGI's routes that this model lacks."""
-    return _openai_error(404, reason) if api_format == "openai" else tgi_error("not_found", reason)
+    """Returns the body of a 404 for another API's route that this model lacks."""
+    is_v1 = api_format in _V1
+    return _v1_error(api_format, 404, reason) if is_v1 else tgi_error("not_found", reason)
 
 
 def with_request_id(body: ErrorBody, request_id: str) -> ErrorBody:
@@ -123,7 +139,10 @@ def tgi_error(kind: str, message: str) -> TgiError:
     return TgiError(error=encodable(message), error_type=kind)
 
 
-def _openai_error(code: int, message: str) -> OpenAiError:
+def _v1_error(api_format: ApiFormat, code: int, message: str) -> OpenAiError | AnthropicError:
+    if api_format == "anthropic":
+        kind = _ANTHROPIC_KINDS.get(code, "invalid_request_error" if code < 500 else "api_error")
+        return AnthropicError(type="error", error={"type": kind, "message": encodable(message)})
     kind = "invalid_request_error" if code < 500 else "server_error"
     return {"error": {"message": encodable(message), "type": kind, "param": None, "code": code}}
 

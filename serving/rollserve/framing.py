@@ -28,6 +28,12 @@ def frame(record: Any, content_type: str, spaced: bool = False) -> bytes:
     return data if content_type == JSON else data + b"\n"
 
 
+def named_event(record: Any, content_type: str) -> bytes:
+    """Returns one record which, as a server-sent event, is named for its `type` if it has one."""
+    name = record.get("type") if content_type == SSE else None
+    return (b"event: %b\n" % name.encode() if name else b"") + frame(record, content_type)
+
+
 class TextTemplate:
     """Frames records that differ only in one string, without building and encoding each whole."""
 
@@ -44,4 +50,4 @@ class TextTemplate:
 def last_record(record: Any, headers: dict[str, str]) -> bytes:
     """Frames an error like the rest of a broken stream, of which we know only the headers."""
     sse = any(k.lower() == "content-type" and v.startswith(SSE) for k, v in headers.items())
-    return frame(record, SSE if sse else JSON_LINES)
+    return named_event(record, SSE if sse else JSON_LINES)

@@ -93,6 +93,9 @@ class Report(Struct):
     draft_model: str | None = None
     tokenizer: str | None = None
     chat_template: str | None = None  # "renders", "none", or why it fails
+    chat_repairs: list[str] = []  # that conversations need, for it to render them whole
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
     generation_defaults: dict[str, Any] = {}  # what applies of the generation config
     memory: Memory | None = None
     warnings: list[str] = []

@@ -76,19 +76,19 @@ def test_a_deployment_that_will_do_as_was_meant_has_no_warning(tmp_path):
 
 
 def test_an_unknown_parser_fails_only_the_requests_that_need_it(tiny_llama, tmp_path):
-    folder = chatty_folder(tiny_llama, tmp_path, "option.tool_call_parser=qwen3_coder")
-    template = "{% if enable_thinking is not false %}<think>{% endif %}"
+    folder = chatty_folder(tiny_llama, tmp_path, "option.tool_call_parser=hunyuan_a13b")
+    template = "{% if enable_thinking is not false %}<thought>{% endif %}"
     (folder / "chat_template.jinja").write_text(tiny.CHAT_TEMPLATE + template)
     chat = {"messages": [{"role": "user", "content": "Gulls?"}], "max_tokens": 2}
     plain = chat | {"chat_template_kwargs": {"enable_thinking": False}}
     tools = {"tools": [{"type": "function", "function": {"name": "go"}}]}
-    with Server(folder, env={"OPTION_REASONING_PARSER": "glm45"}) as server:
+    with Server(folder, env={"OPTION_REASONING_PARSER": "granite"}) as server:
         for body, code, words in (
             ({"inputs": PROMPT}, 200, "generated_text"),
             (plain, 200, "choices"),
             (plain | tools | {"tool_choice": "required"}, 200, "choices"),
-            (plain | tools, 400, "tool_call_parser=qwen3_coder"),
-            (chat, 400, "reasoning_parser=glm45"),
+            (plain | tools, 400, "option.tool_call_parser"),
+            (chat, 400, "reasoning_parser=granite"),
         ):
             response = server.post(body, "/v1/chat/completions" if "messages" in body else "/")
             assert (response.status_code, words in response.text) == (code, True), response.text

@@ -14,6 +14,7 @@ CHAT = {
     "max_tokens": 60,
 }
 LONG = {"max_new_tokens": 30, "min_new_tokens": 30}
+_SEEDED = {"stream": True, "seed": 4, "min_tokens": 30}
 PENALISED = {
     "temperature": 1.5,
     "seed": 3,
@@ -42,6 +43,8 @@ BODIES = {
         CHAT | {"tools": [{"function": WEATHER}], "tool_choice": "required"},
         1,
     ),
+    "responses": ("/v1/responses", {"input": "Hello", "max_output_tokens": 40} | _SEEDED, 1),
+    "messages": ("/v1/messages", CHAT | _SEEDED, 1),
     "echo": (
         "/v1/completions",
         {"prompt": "Nobody", "echo": True, "logprobs": 1, "stream": True, "seed": 2}

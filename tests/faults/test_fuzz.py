@@ -16,7 +16,6 @@ from rollserve.errors import RequestError, StartupError
 from rollserve.messages import arrays, forms, records
 from rollserve.messages.output import CAUSE
 from rollserve.protocols import parse
-from rollserve.protocols.response_parser import CALL_FORMATS, THOUGHT_TAGS, ResponseParser
 from rollserve.sagemaker import stream
 from tests.faults.bodies import BODIES
 from tests.support.openapi import records_of
@@ -151,27 +150,6 @@ def test_step_records(data):
 def test_streams(data):
     with contextlib.suppress(ValueError):
         assert list(stream.records([data])) == list(stream.records(bytes([b]) for b in data))
-
-
-MARKUP = [
-    "<tool_call>",
-    "</tool_call>",
-    "[TOOL_CALLS]",
-    "<think>",
-    "</think>",
-    '{"name": "f"',
-    '"arguments":',
-    *'[]{}",\\ x',
-]
-
-
-@thorough
-@given(st.lists(st.sampled_from(MARKUP), max_size=25), st.sampled_from(list(CALL_FORMATS.values())))
-def test_a_models_markup(words, form):
-    reader = ResponseParser(form, frozenset("f"), None, THOUGHT_TAGS["qwen3"], False)
-    kinds = [piece.kind for word in words for piece in reader.feed(word, False)]
-    kinds += [piece.kind for piece in reader.feed("", True)]
-    assert "arguments" not in kinds or "name" in kinds[: kinds.index("arguments")]
 
 
 def test_schemathesis_finds_no_server_error(tiny_llama, tmp_path):

@@ -257,7 +257,7 @@ def schema(value):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"messages": MESSAGES[::-1]}, "refuses these messages: A system message must come first"),
+        ({"chat_template_kwargs": {"opening": "\ud800"}}, "The chat template refuses"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only parts of"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages"),
         (
@@ -271,7 +271,6 @@ def schema(value):
         ({"tools": [{"function": {}}]}, "tools.0.function.name is required"),
         ({"tools": [STEER], "tool_choice": {"function": {"name": "sink"}}}, "They are steer"),
         ({"tool_choice": "required"}, "There are none"),
-        ({"tools": [STEER], "tool_choice": "required", **schema({})}, "not both"),
         (schema({"type": "wombat"}), "Invalid type: wombat"),
         (schema({"type": "array", "uniqueItems": True}), "lenient"),
         (schema([]), "The schema should be an object"),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rollserve.sagemaker import eventstream
+from rollserve.sagemaker import eventstream, records
 
 BODY = {"inputs": "The ferry left"}
 
@@ -42,3 +42,24 @@ def test_a_frame_is_byte_for_byte_as_aws_sends_it():
         "0000006c000000592b57ac75",
         "1afd11e3",
     )
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "last_event"),
+    [
+        ("/v1/responses", {"input": "Gulls?", "max_output_tokens": 3}, "response.incomplete"),
+        (
+            "/v1/messages",
+            {"messages": [{"role": "user", "content": "Gulls?"}], "max_tokens": 3},
+            "message_stop",
+        ),
+    ],
+)
+def test_a_custom_attribute_names_another_route(server, route, body, last_event):
+    call = {"EndpointName": "e", "CustomAttributes": f"a=b; route={route}"}
+    whole = server.runtime.invoke_endpoint(**call, Body=json.dumps(body | {"temperature": 0}))
+    assert json.load(whole["Body"])["usage"]["output_tokens"] == 3
+    streamed = server.runtime.invoke_endpoint_with_response_stream(
+        **call, Body=json.dumps(body | {"temperature": 0, "stream": True})
+    )
+    assert list(records(streamed))[-1]["type"] == last_event

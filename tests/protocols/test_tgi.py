@@ -120,10 +120,8 @@ def test_tokenize(server, oracle):
     chat = server.post({"messages": MESSAGES}, "/chat_tokenize").json()
     assert chat["templated_text"] == "<s>[user] Gulls?[assistant]"
     assert [token["id"] for token in chat["tokenize_response"]] == oracle.chat_prompt(MESSAGES)
-    late = [*MESSAGES, {"role": "system", "content": ""}]
-    assert (
-        server.post({"messages": late}, "/chat_tokenize").json()["error_type"] == "template_error"
-    )
+    odd = {"messages": MESSAGES, "continue_final_message": True, "add_generation_prompt": True}
+    assert server.post(odd, "/chat_tokenize").json()["error_type"] == "template_error"
 
 
 def test_the_hubs_client(server, oracle):

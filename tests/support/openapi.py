@@ -1,6 +1,7 @@
 """Holds real replies to the OpenAPI document that a server publishes."""
 
 import json
+import re
 from functools import cache
 
 from jsonschema import Draft202012Validator
@@ -16,6 +17,7 @@ def records_of(response):
         return list(map(json.loads, response.text.splitlines()))
     *events, rest = response.text.split("\n\n")
     assert (kind, rest) == ("text/event-stream", "")
+    events = [re.sub(r"^event: .*\n", "", event) for event in events]
     assert all(event.startswith("data: ") for event in events)
     return [json.loads(event[6:]) for event in events if event != "data: [DONE]"]
 

@@ -25,8 +25,8 @@ def sabotaged(folder, *arguments, **env):
 
 
 def comparable(body):
-    """A reply's records without its id and its time, and with each choice's together."""
-    text = re.sub(r'"id":"(chat)?cmpl-[\w-]+"|"created":\d+', "", body)
+    """A reply's records without its id, time and cache hits, and with each choice's together."""
+    text = re.sub(r'"(item_)?id":"[\w-]+"|"(created\w*|\w*(cached|input)_tokens)":\d+', "", body)
     lines = sorted(text.splitlines(), key=lambda line: re.findall(r'"index": ?(\d+)', line)[:1])
     return list(map(_Rounded, lines)) if os.getenv("ON_VLLM") else lines
 

@@ -24,14 +24,14 @@ Nobody on board spoke of the storm.  A child counted the buoys: 1, 2, 3, and the
 Le café était fermé. 渡し船は七時に港を出た。 Паром ушёл в семь. 🙂"""
 
 CHAT_TEMPLATE = """{{ bos_token }}
-{%- for tool in tools or [] %}{{ tool.function | list | join }}{% endfor %}
+{%- for tool in tools or [] %}{{ tool.function.name ~ tool.function.description }}{% endfor %}
 {%- for message in messages %}
   {%- if message.role == "system" and not loop.first %}
     {{- raise_exception("A system message must come first") }}
   {%- endif %}
   {{- "[" + message.role + "] " + message.content }}
   {%- for call in message.tool_calls %}
-    {{- "<tool_call>" + call.function.name + call.function.arguments | tojson + "</tool_call>" }}
+    {{- "<tool_call>" + call.function | tojson + "</tool_call>" }}
   {%- endfor %}
 {%- endfor %}
 {%- if add_generation_prompt %}[assistant]{{ opening }}{% endif %}"""

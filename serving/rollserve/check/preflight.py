@@ -112,6 +112,9 @@ def _model(report: Report) -> Iterator[Finding]:
         yield Finding("chat template", "ok", "None, as for a base model: chats are refused")
     elif report.chat_template == "renders":
         yield Finding("chat template", "ok", "It renders a user's message")
+        yield _tool_calls(report)
+        thoughts = report.reasoning_parser
+        yield Finding("thoughts", "ok", f"In {thoughts}'s format" if thoughts else "It has none")
     elif report.chat_template:
         remedy = "Mend chat_template.jinja, or chat_template in tokenizer_config.json."
         yield Finding("chat template", "warning", f"It {report.chat_template}. {remedy}")
@@ -153,3 +156,12 @@ def _stage(report: Report | None) -> str:
     if report.memory and report.memory.weights > report.memory.available:
         return "memory"
     return "backend"
+
+
+def _tool_calls(report: Report) -> Finding:
+    if not report.tool_call_parser:
+        message = 'Their format is unknown, so tool_choice "auto" is refused'
+        return Finding("tool calls", "warning", f"{message}. Set option.tool_call_parser.")
+    is_taught = "tools_in_prompt" in report.chat_repairs
+    shown = ". The template shows no tools, so rollserve does" if is_taught else ""
+    return Finding("tool calls", "ok", f"In {report.tool_call_parser}'s format{shown}")

@@ -222,7 +222,7 @@ class Settings(BaseModel):
     default_chat_template_kwargs: _Json = "{}"
     sanitize_control_tokens: bool = True
     tool_call_parser: Annotated[str, _lower] = "auto"
-    reasoning_parser: Annotated[str, _lower] = "none"
+    reasoning_parser: Annotated[str, _lower] = "auto"
     generation_config: str = "auto"
     override_generation_config: _Json = "{}"
     decoding_strategy: Annotated[Literal["greedy", "sampling", "contrastive"], _lower] = "greedy"

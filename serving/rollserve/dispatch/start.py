@@ -20,6 +20,7 @@ from rollserve.config.settings import Settings
 from rollserve.config.speculation import Speculation
 from rollserve.config.vllm import starts_from_vllm
 from rollserve.dispatch.candidates import generation_backend, generation_candidates, task_candidates
+from rollserve.dispatch.chat import describe_chat_template
 from rollserve.dispatch.select import select_backend
 from rollserve.dispatch.shortcomings import shortcomings
 from rollserve.dispatch.speculation import find_draft_model, make_speculator
@@ -44,7 +45,6 @@ from rollserve.loading.tokenizer import (
     describe_tokenizer,
     load_tokenizer,
     read_chat_template,
-    try_chat_template,
 )
 from rollserve.proof import probes
 from rollserve.proof.backends.base import Proved
@@ -153,14 +153,7 @@ def _load_context(model: Model) -> LoadContext:
     hardware = Hardware.detect(settings)
     report.device = str(hardware.device)
     report.tokenizer = describe_tokenizer(tokenizer)
-    report.chat_template = try_chat_template(tokenizer)
-    if report.chat_template == "none":
-        logger.warning(
-            "The model has no chat template, so it takes prompts and refuses chats. "
-            "To give it one, set option.chat_template."
-        )
-    elif report.chat_template != "renders":
-        logger.warning("The chat template %s", report.chat_template)
+    describe_chat_template(tokenizer, settings, report)
 
     vocab_size = model.checkpoint.config.get("vocab_size") or len(tokenizer.pretrained)
     tokens = [i % vocab_size for i in tokenizer.pretrained.encode(probes.TEXT, verbose=False)]

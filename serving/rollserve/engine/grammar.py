@@ -1,4 +1,4 @@
-"""Constrains a reply to a grammar, with llguidance."""
+"""Compiles grammars for a model's vocabulary, with llguidance."""
 
 from __future__ import annotations
 
@@ -6,9 +6,6 @@ import re
 import threading
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from rollserve.engine.tokenizer import Tokenizer
 from rollserve.errors import RequestError
@@ -37,36 +34,6 @@ class Vocabulary(NamedTuple):
         )
 
 
-class Constraint:
-    """One sequence's state in its grammar. EOS is allowed only where the grammar may end."""
-
-    def __init__(self, compiled: LLMatcher, after: int | None) -> None:
-        """With `after`, the grammar applies only once that token has been generated."""
-        self._matcher = compiled.deep_copy()
-        self._waiting_for = after
-
-    def copy(self) -> Constraint:
-        return Constraint(self._matcher, self._waiting_for)
-
-    def mask(self, allowed: NDArray[np.bool_]) -> None:
-        """Clears the tokens that the grammar does not allow next."""
-        if self._waiting_for is None:
-            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-            self._check()
-            allowed &= np.unpackbits(bits, count=len(allowed), bitorder="little").view(bool)
-
-    def push(self, token_id: int) -> None:
-        if self._waiting_for is None:
-            self._matcher.consume_token(token_id)
-            self._check()
-        elif token_id == self._waiting_for:
-            self._waiting_for = None
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise _refusal(self._matcher)
-
-
 class MatcherBuilder:
     """Compiles grammars for one model's vocabulary, from any thread."""
 
@@ -83,11 +50,11 @@ class MatcherBuilder:
         if any(name in plain for name in self._added_tokens):
             # Text that the grammar forces is tokenized as usual, which models know best. But for
             # the likes of `<think>` that gives a token which llguidance then rejects.
-            source = '%llguidance {"no_forcing": true}\n' + source
+            source += '\n%llguidance {"no_forcing": true}'
         matcher = LLMatcher(tokenizer, source, log_level=0)
         matcher.compute_bitmask()  # the lexer is built lazily, so the first mask is the slow one
         if matcher.is_error():
-            raise _refusal(matcher)
+            raise refusal(matcher)
         return matcher
 
     def _vocabulary(self) -> LLTokenizer:
@@ -112,7 +79,7 @@ class MatcherBuilder:
             return self._tokenizer
 
 
-def _refusal(matcher: LLMatcher) -> RequestError:
+def refusal(matcher: LLMatcher) -> RequestError:
     """Turns a matcher's error into a RequestError, without its dump of the grammar and state."""
     message = matcher.get_error().partition("<state>")[0]
     lines = (line.strip() for line in message.splitlines() if not re.match(r" *(\d+ \||\^)", line))

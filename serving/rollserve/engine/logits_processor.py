@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 
 from rollserve.engine.adjustment import Adjustment, TokenValues
-from rollserve.engine.grammar import Constraint
+from rollserve.engine.constraint import Constraint
 from rollserve.engine.token_mask import TokenMask
 from rollserve.engine.types import Request, TokenRules
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from rollserve.engine.grammar import Constraint, MatcherBuilder, Vocabulary
+from rollserve.engine.constraint import Constraint
+from rollserve.engine.grammar import MatcherBuilder, Vocabulary
 from rollserve.engine.host_sampling import HostSamplingRunner, SampleRows, sample_rows_in_numpy
 from rollserve.engine.output_processor import OutputProcessor
 from rollserve.engine.recovery import Recovery
@@ -42,16 +43,17 @@ class _RequestState:
     request: Request
     matcher: Any
     model: ModelInfo
+    num_cached: int = 0  # of its prompt's tokens, when it was first scheduled
 
     @cached_property
     def sampler(self) -> Sampler:
         grammar = self.request.grammar
-        constraint = Constraint(self.matcher, grammar.after) if grammar else None
+        constraint = Constraint(self.matcher, grammar) if grammar else None
         return Sampler(self.request, self.model.vocab_size, constraint)
 
     @cached_property
     def output(self) -> OutputProcessor:
-        return OutputProcessor(self.request, self.model.tokenizer)
+        return OutputProcessor(self.request, self.model.tokenizer, self.num_cached)
 
 
 # A request, the row of logits for its next token, and the draft tokens that have the rows after it.
@@ -179,8 +181,9 @@ class RollingEngine(ThreadedEngine):
                 for chunk in plan:
                     if chunk.sequence_id in self._never_scheduled:
                         self._never_scheduled.remove(chunk.sequence_id)
-                        request = self._live[chunk.sequence_id].request
-                        monitor.reach(request.caller, "scheduled", request.id)
+                        state = self._live[chunk.sequence_id]
+                        state.num_cached = chunk.start
+                        monitor.reach(state.request.caller, "scheduled", chunk.sequence_id)
         return plan
 
     def _sample(self, plan: StepPlan, step: Step, candidates: list[_Wanted]) -> list[Event]:

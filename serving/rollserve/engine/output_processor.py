@@ -1,12 +1,34 @@
 """Turns a request's tokens into events, and decides where its reply ends."""
 
 from bisect import bisect_right
+from collections import deque
 
 from msgspec.structs import replace
 
 from rollserve.engine.detokenizer import MAX_UNFINISHED_BYTES, Detokenizer
 from rollserve.engine.tokenizer import Tokenizer
-from rollserve.engine.types import FinishReason, Request, Score, TokenEvent
+from rollserve.engine.types import FinishReason, Request, Score, Thought, TokenEvent
+
+
+class _Answer:
+    """Tells the tokens of a reply's answer from its thought, and the whitespace around that."""
+
+    def __init__(self, thought: Thought) -> None:
+        self._thought = thought
+        self._recent: deque[int] = deque(maxlen=max(len(thought.opener), len(thought.closer)))
+        self._is_thinking = not thought.opener
+        self._has_thought = self._has_begun = False
+
+    def includes(self, token_id: int, text: str) -> bool:
+        """Takes the next token."""
+        self._recent.append(token_id)
+        marker = self._thought.closer if self._is_thinking else self._thought.opener
+        if not self._has_thought and tuple(self._recent)[-len(marker) :] == marker:
+            self._has_thought, self._is_thinking = self._is_thinking, not self._is_thinking
+            self._has_begun = False
+        elif not self._is_thinking and text.strip():
+            self._has_begun = True
+        return self._has_begun
 
 
 class OutputProcessor:
@@ -15,13 +37,16 @@ class OutputProcessor:
     Holding whole events, rather than moving text to later ones, leaves each token its own text.
     """
 
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, num_cached: int = 0) -> None:
+        self.num_cached = num_cached
         self._request = request
         self._special_ids = tokenizer.special_ids
         self._detokenizer = Detokenizer(
             tokenizer, () if request.is_message else request.context, request.skip_special_tokens
         )
-        self._stops = tuple(sorted(request.stop_strings))
+        self._stops = self._all_stops = tuple(sorted(request.stop_strings))  # those that count now
+        self._answer = _Answer(request.thought) if request.thought and self._stops else None
+        self._stop_string = ""  # that has ended the reply
         self._held: list[TokenEvent] = []
         self._held_text = ""
         self._num_clear = 0  # its leading characters, at which no stop string can begin
@@ -48,8 +73,11 @@ class OutputProcessor:
             reason, silent = "stop_sequence", not request.include_stop
         text = "" if silent else self._detokenizer.push(token_id)
         special = token_id in self._special_ids
-        prompt_scores = self.prompt_scores if self._num_tokens == 1 else ()
-        event = TokenEvent(request.id, token_id, text, score, special, None, prompt_scores)
+        event = TokenEvent(request.id, token_id, text, score, special)
+        if self._num_tokens == 1:
+            event = replace(event, prompt_scores=self.prompt_scores, num_cached=self.num_cached)
+        if self._answer:
+            self._stops = self._all_stops if self._answer.includes(token_id, text) else ()
         is_last = reason is not None or self._num_tokens >= request.max_new_tokens
         may_hold = self._stops or self._held or self._detokenizer.unfinished
         events = self._hold(event, reason, is_last) if is_last or may_hold else [event]
@@ -81,6 +109,7 @@ class OutputProcessor:
         for end in range(len(text) - num_new + 1, len(text) + 1):
             if text.endswith(self._stops, 0, end):
                 stop = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
+                self._stop_string = stop
                 is_kept = request.include_stop or stop in request.kept_stop_strings
                 return end if is_kept else end - len(stop)
         return None
@@ -117,5 +146,5 @@ class OutputProcessor:
             events.append(replace(event, text=event.text[:num_chars]))
             if num_chars is not None:
                 num_chars -= len(events[-1].text)
-        events[-1] = replace(events[-1], finish_reason=reason)
+        events[-1] = replace(events[-1], finish_reason=reason, stop_string=self._stop_string)
         return events

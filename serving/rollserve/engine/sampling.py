@@ -3,7 +3,7 @@
 import hashlib
 import math
 
-from rollserve.engine.grammar import Constraint
+from rollserve.engine.constraint import Constraint
 from rollserve.engine.logits_processor import LogitsProcessor, always_adjusts_logits
 from rollserve.engine.runner import Sampled, SampleExtras, SampleParams
 from rollserve.engine.types import Request, Score

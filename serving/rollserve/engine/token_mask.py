@@ -8,7 +8,7 @@ from copy import copy
 import numpy as np
 from numpy.typing import NDArray
 
-from rollserve.engine.grammar import Constraint
+from rollserve.engine.constraint import Constraint
 from rollserve.engine.types import Request
 from rollserve.errors import RequestError
 

@@ -73,6 +73,10 @@ class Tokenizer:
         leading = min(len(self._leading), count - 1) if framed else 0
         return ids[:leading] + ids[leading - count :]
 
+    def encode_within(self, text: str) -> list[int]:
+        """Returns the tokens of a short text that does not begin a prompt."""
+        return self._continuing(text)[1]
+
     def spans(self, text: str, framed: bool) -> Iterator[tuple[int, int, int]]:
         """Yields each token of a text, with its start and stop there, not counting any BREAK."""
         offset = 0

@@ -66,9 +66,29 @@ class TokenRules:
 
 
 @dataclass(frozen=True)
+class Thought:
+    """The tokens around the reasoning with which a reply may begin."""
+
+    opener: tuple[int, ...]  # empty if the prompt has opened it
+    closer: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Starts:
+    """The runs of tokens with which a reply under a grammar may go on, at a place where it may."""
+
+    answer: tuple[int, ...] = ()  # after which the grammar applies
+    calls: tuple[tuple[int, ...], ...] = ()  # after any of which the reply is free
+
+
+@dataclass(frozen=True)
 class Grammar:
     source: str  # in any form that llguidance reads
-    after: int | None = None  # a token until which the reply is free, such as the end of a thought
+    starts: Starts = Starts()
+    # With a thought, whose closer must be one token, the reply may think first.
+    thought: Thought | None = None
+    starts_after_thought: Starts = Starts()
+    banned_in_thought: tuple[int, ...] = ()  # so that it cannot end there
 
     @cached_property
     def digest(self) -> bytes:
@@ -92,6 +112,7 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()
     stop_strings: Sequence[str] = ()
     kept_stop_strings: Sequence[str] = ()  # those of them whose text is always kept
+    thought: Thought | None = None  # in which stop strings do not count
     include_stop: bool = False  # keep the text of the stop string or stop token
     include_eos: bool = False  # and that of the EOS token
     skip_special_tokens: bool = True
@@ -137,6 +158,8 @@ class TokenEvent(Struct, frozen=True, array_like=True, gc=False):
     special: bool = False
     finish_reason: FinishReason | None = None  # set on a request's last event
     prompt_scores: Sequence[Score] = ()  # on its first, for each prompt token but the first
+    num_cached: int = 0  # on its first: the prompt's tokens that were in the prefix cache
+    stop_string: str = ""  # on its last, if one ended it
 
     @property
     def logprob(self) -> float | None:

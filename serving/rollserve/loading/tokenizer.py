@@ -104,16 +104,3 @@ def read_chat_template(setting: str, model_dir: Path) -> str:
         raise StartupError(
             f"option.chat_template is neither Jinja nor a UTF-8 file that can be read: {error}."
         ) from None
-
-
-def try_chat_template(tokenizer: Tokenizer) -> str:
-    """Renders a short chat, and returns "renders", "none", or why it fails."""
-    if not getattr(tokenizer.pretrained, "chat_template", None):
-        return "none"
-    try:
-        tokenizer.pretrained.apply_chat_template(
-            [{"role": "user", "content": "Hello"}], tokenize=False, add_generation_prompt=True
-        )
-    except Exception as error:
-        return f"fails: {describe(error)}"
-    return "renders"

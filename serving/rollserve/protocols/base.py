@@ -118,6 +118,11 @@ class Reply:
         return "stop" if reason == "eos_token" or reason == "stop_sequence" else reason
 
     @property
+    def num_cached(self) -> int:
+        """How many of its prompt's tokens were in the prefix cache."""
+        return self.events[0].num_cached if self.events else 0
+
+    @property
     def was_cut(self) -> bool:
         """Whether its time ran out. A reply always says so, or half would pass for the whole."""
         return self.finish_reason == "time_budget"

@@ -1,10 +1,15 @@
 """OpenAI's chat completions."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import takewhile
-from typing import Any, cast
+from typing import Any
 
+from rollserve.api_formats import ErrorBody
+from rollserve.chat.formats import THOUGHT_ALIASES, THOUGHT_FORMATS
+from rollserve.chat.parser import Expected, Piece
+from rollserve.engine.tokenizer import Tokenizer
 from rollserve.engine.types import Grammar, TokenEvent
 from rollserve.errors import RequestError
 from rollserve.protocols.base import Reply, ServedModel
@@ -17,10 +22,10 @@ from rollserve.protocols.replies import (
     Logprob,
     ToolCall,
 )
-from rollserve.protocols.response_parser import THOUGHT_TAGS, Piece, ResponseParser
 from rollserve.protocols.schema import NumTop, Positive
 from rollserve.protocols.templates import Conversation, Rendered
-from rollserve.protocols.tools import OffersTools, call_id
+from rollserve.protocols.thoughts import placed, thought_in
+from rollserve.protocols.tools import OffersTools, ToolUse, call_digits
 
 _THINKS = re.compile(r"think|thought|reason|analysis", re.IGNORECASE)  # of a chat template
 
@@ -33,7 +38,13 @@ class ChatBody(OpenAiBody, OffersTools, Conversation):
     include_reasoning: bool = True
 
     def render(self, served: ServedModel) -> Rendered:
-        return self.render_with(served, cast(list[dict[str, Any]], self.tools) or None)
+        return self.render_with(served, self.shown_tools() or None)
+
+    def prompt_tokens(self, rendered: Rendered) -> list[int]:
+        token_ids = self.encode(rendered.served, "messages", rendered.text)
+        if (sanitized := rendered.sanitized(token_ids)) != rendered.text:
+            return self.encode(rendered.served, "messages", sanitized)
+        return token_ids
 
 
 class ChatHandler(OpenAiHandler[ChatChoice]):
@@ -42,41 +53,31 @@ class ChatHandler(OpenAiHandler[ChatChoice]):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    _use = ToolUse()
 
     def parse(self, body: dict[str, Any]) -> None:
         parsed = self.read(ChatBody, body)
         default_length = self.served.model_info.generation_config.get("max_new_tokens")
         default_length = default_length and max(int(default_length), parsed.min_tokens)
         parsed.max_tokens = parsed.max_completion_tokens or parsed.max_tokens or default_length
-        settings, rendered = self.served.settings, parsed.render(self.served)
-        self._rendered = rendered
-        use = self._use = parsed.tool_use(settings.tool_call_parser, rendered.template)
-        if (grammar := parsed.constraint()) and use.grammar:
-            raise RequestError(
-                "Give a response_format, or a tool_choice that forces a call; not both"
-            )
-        tags = self._thought_tags(rendered)
-        thinking = tags is not None and rendered.text.rstrip().endswith(tags[0])
-        if (grammar := grammar or use.grammar) and tags and thinking:
-            grammar, thinking = self._after_thought(grammar, tags[1])
-        token_ids = parsed.encode(self.served, "messages", rendered.text)
-        if (sanitized := rendered.sanitized(token_ids)) != rendered.text:
-            token_ids = parsed.encode(self.served, "messages", sanitized)
+        rendered = self._rendered = parsed.render(self.served)
+        use = self._use = parsed.tool_use(template := rendered.template)
+        self._require_a_thought_parser()
         self.expect_replies(
-            [(rendered.text, token_ids)],
+            [(rendered.text, parsed.prompt_tokens(rendered))],
             is_message=not parsed.continue_final_message,
             max_new_tokens=parsed.max_tokens,
-            grammar=grammar,
+            grammar=self._grammar(parsed),
+            thought=thought_in(rendered) if parsed.stop else None,
             logprobs=parsed.logprobs,
             top_logprobs=parsed.top_logprobs,
         )
-        self._parsers = [
-            ResponseParser(use.format, use.names, use.forced, tags, thinking) for _ in self.replies
-        ]
-        special = self.served.model_info.tokenizer.special_tokens
-        self._markers = {special[m]: m for m in self._parsers[0].markers if m in special}
+        self._parsers = [template.parser(use.calls, rendered.text) for _ in self.replies]
+        markup = " ".join(self._parsers[0].markers)
+        self._markers = _special_tokens_in(markup, self.served.model_info.tokenizer)
         adds_fields = parsed.logprobs or parsed.stream_options.continuous_usage_stats
-        self.chunks_are_text_alone = not (use.format or use.forced or tags or adds_fields)
+        is_parsed = use.calls.schemas or template.thought_format
+        self.chunks_are_text_alone = not (is_parsed or adds_fields)
         self._num_named = [0] * len(self.replies)
 
     def num_shared_tokens(self) -> int:
@@ -87,34 +88,46 @@ class ChatHandler(OpenAiHandler[ChatChoice]):
         same = (ours == its for ours, its in zip(preamble or (), prompt, strict=False))
         return sum(takewhile(bool, same))
 
-    def _thought_tags(self, rendered: Rendered) -> tuple[str, str] | None:
-        """Returns the tags around reasoning. Raises if the parser that was asked for is missing.
+    def error(self, error: Exception) -> tuple[int, str, ErrorBody]:
+        if isinstance(error, RequestError):
+            error = self._use.naming_the_tool(error)
+        return super().error(error)
 
-        Without it, private reasoning would pass for the answer.
-        """
-        parser = self.served.settings.reasoning_parser
-        can_be_off = "enable_thinking" in rendered.template
-        is_off = can_be_off and rendered.arguments.get("enable_thinking") is False
-        if (
-            parser not in (*THOUGHT_TAGS, "none")
-            and _THINKS.search(rendered.template)
-            and not is_off
-        ):
+    def _grammar(self, body: ChatBody) -> Grammar | None:
+        """Returns a forced call's grammar, or else the answer's, in whose place a call may come."""
+        answer = body.constraint()
+        if not (grammar := self._use.grammar or answer):
+            return None
+        may_call = body.response_format and not self._use.grammar
+        return placed(grammar, self._rendered, self._use.calls if may_call else Expected())
+
+    def _require_a_thought_parser(self) -> None:
+        """Raises if the one that was set is missing, as reasoning would pass for an answer."""
+        parser, template = self.served.settings.reasoning_parser, self._rendered.template
+        if template.thought_format or parser in ("auto", "none"):
+            return
+        can_be_off = "enable_thinking" in template.source
+        is_off = can_be_off and self._rendered.arguments.get("enable_thinking") is False
+        if _THINKS.search(template.source) and not is_off:
             raise RequestError(
                 f"The model's thoughts need option.reasoning_parser={parser}, and there are only "
-                f"{', '.join(THOUGHT_TAGS)}. Set one of those, or none; or send a prompt"
+                f"{', '.join([*THOUGHT_FORMATS, *THOUGHT_ALIASES])}. Set one of those, or none; "
+                "or send a prompt"
             )
-        return THOUGHT_TAGS.get(parser)
 
-    def _after_thought(self, grammar: Grammar, closer: str) -> tuple[Grammar, bool]:
-        """Defers a grammar until after the reasoning that the template has begun, if it can.
+    def pieces(self, reply: Reply, events: list[TokenEvent], is_last: bool) -> Iterator[Piece]:
+        """Parses more of a reply, and yields those of its pieces that the caller is to get."""
+        text = "".join([self._markers.get(event.token_id, event.text) for event in events])
+        for piece in self._parsers[reply.index].feed(text, is_last):
+            self._num_named[reply.index] += piece.kind == "name"
+            is_extra = self._num_named[reply.index] > 1 and not self.body.parallel_tool_calls
+            if piece.kind == "content" or (
+                self.body.include_reasoning if piece.kind == "reasoning" else not is_extra
+            ):
+                yield piece
 
-        That needs one token to end the reasoning. Also returns whether the reply starts in it.
-        """
-        closing = self.served.model_info.tokenizer.encode(closer, len(closer), framed=False) or []
-        return (
-            (Grammar(grammar.source, closing[0]), True) if len(closing) == 1 else (grammar, False)
-        )
+    def has_called(self, reply: Reply) -> bool:
+        return self._parsers[reply.index].has_called
 
     def choice(self, reply: Reply, index: int) -> ChatChoice:
         delta = self._delta(reply, reply.events)
@@ -151,26 +164,21 @@ class ChatHandler(OpenAiHandler[ChatChoice]):
 
     def _finish_reason(self, reply: Reply) -> ChatReason | None:
         reason = reply.openai_reason
-        if reason == "stop" and self._parsers[reply.index].has_called and not self._use.forced:
+        if reason == "stop" and self.has_called(reply) and not self._use.calls.forced:
             return "tool_calls"
         return reason if self.api_format in ("openai", "async", "tgi") else reply.finish_reason
 
     def _delta(self, reply: Reply, events: list[TokenEvent]) -> AssistantMessage:
         """Parses the events' text into content, reasoning and tool calls."""
-        text = "".join([self._markers.get(event.token_id, event.text) for event in events])
         delta: AssistantMessage = {}
-        for piece in self._parsers[reply.index].feed(text, reply.finish_reason is not None):
+        for piece in self.pieces(reply, events, reply.finish_reason is not None):
             if piece.kind == "content":
                 delta["content"] = (delta.get("content") or "") + piece.text
-            elif piece.kind == "reasoning_content":
-                if self.body.include_reasoning:  # under both its old name and vLLM's new one
-                    reasoning = delta.get("reasoning", "") + piece.text
-                    delta["reasoning_content"] = delta["reasoning"] = reasoning
+            elif piece.kind == "reasoning":  # under both its old name and vLLM's new one
+                reasoning = delta.get("reasoning", "") + piece.text
+                delta["reasoning_content"] = delta["reasoning"] = reasoning
             else:
-                if piece.kind == "name":
-                    self._num_named[reply.index] += 1
-                if self.body.parallel_tool_calls or self._num_named[reply.index] == 1:
-                    self._add_to_calls(delta.setdefault("tool_calls", []), piece, reply)
+                self._add_to_calls(delta.setdefault("tool_calls", []), piece, reply)
         return delta
 
     def _add_to_calls(self, calls: list[ToolCall], piece: Piece, reply: Reply) -> None:
@@ -179,7 +187,7 @@ class ChatHandler(OpenAiHandler[ChatChoice]):
             calls.append(
                 {
                     "index": index,
-                    "id": call_id(self._rendered.template, reply.request.id, index),
+                    "id": f"chatcmpl-tool-{call_digits(reply.request.id, index)}",
                     "type": "function",
                     "function": {"name": piece.text, "arguments": ""},
                 }
@@ -220,3 +228,9 @@ class OldTgiChatHandler(ChatHandler):
             function = {"name": None} | calls[0]["function"]
             delta["tool_calls"] = {"id": "", "type": "function"} | calls[0] | {"function": function}
         return choice
+
+
+@lru_cache(maxsize=64)
+def _special_tokens_in(markup: str, tokenizer: Tokenizer) -> dict[int, str]:
+    """Returns them by id. Their text is left out of a reply's, and a parser needs it."""
+    return {token_id: name for name, token_id in tokenizer.special_tokens.items() if name in markup}

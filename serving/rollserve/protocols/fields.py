@@ -16,12 +16,17 @@ logger = logging.getLogger(__name__)
 
 # `lmi` and `tgi` are the `parameters` beside `inputs`. LMI passes its own to vLLM or to `generate`.
 # `embeddings` is OpenAI's body, and `embed` and `rerank` are those of `/invocations`.
-Api = Literal["lmi", "tgi", "chat", "completions", "embeddings", "embed", "rerank"]
+# `responses` and `messages` have only their own fields here. Any other is read as a chat's.
+Api = Literal[
+    "lmi", "tgi", "chat", "completions", "responses", "messages", "embeddings", "embed", "rerank"
+]
 
 _LMI: tuple[Api, ...] = ("lmi",)
 _TGI: tuple[Api, ...] = ("tgi",)
 _CHAT: tuple[Api, ...] = ("chat",)
 _COMPLETIONS: tuple[Api, ...] = ("completions",)
+_RESPONSES: tuple[Api, ...] = ("responses",)
+_MESSAGES: tuple[Api, ...] = ("messages",)
 _EMBEDDINGS: tuple[Api, ...] = ("embeddings",)
 _EMBED: tuple[Api, ...] = ("embed",)
 _RERANK: tuple[Api, ...] = ("rerank",)
@@ -70,6 +75,12 @@ TABLE = (
         messages max_completion_tokens top_logprobs tools tool_choice parallel_tool_calls documents
         add_generation_prompt continue_final_message chat_template_kwargs reasoning_effort
         include_reasoning"""),
+    Fields("honoured", _RESPONSES, """
+        input instructions max_output_tokens tools tool_choice text.format reasoning.effort
+        truncation metadata"""),
+    Fields("honoured", _MESSAGES, """
+        messages system tools tool_choice stop_sequences thinking.type output_config.effort
+        output_config.format output_format chat_template_kwargs"""),
     Fields("honoured", _EMBEDDINGS + _EMBED, "dimensions normalize use_activation prompt_name"),
     Fields("honoured", _EMBEDDINGS, "input encoding_format truncate_prompt_tokens"),
     Fields("honoured", _EMBED, "inputs truncate"),
@@ -83,6 +94,19 @@ TABLE = (
     Fields("no effect", _CHAT, """
         metadata store service_tier prediction prompt_cache_key
         prompt_cache_options prompt_cache_retention""", "it is for OpenAI's own service"),
+    Fields("no effect", _RESPONSES, """
+        include max_tool_calls access_programs storage_routing background_options image
+        stream_options""", "it is for OpenAI's own service"),
+    Fields("no effect", _RESPONSES, "reasoning.summary reasoning.generate_summary",
+        "a thought is given whole"),
+    Fields("no effect", _RESPONSES, "text.verbosity",
+        "it is for OpenAI's own models, and its Agents SDK sends it unasked"),
+    Fields("no effect", _MESSAGES, "metadata", "its user_id only keeps cached prefixes private"),
+    Fields("no effect", _MESSAGES, """
+        anthropic_version anthropic_beta cache_control context_management inference_geo speed
+        diagnostics workspace_id user_profile_id""", "it is for Anthropic's own service"),
+    Fields("no effect", _MESSAGES, "thinking.budget_tokens thinking.display",
+        "a thought is given whole, and only max_tokens bounds it"),
     Fields("no effect", _OPENAI, "stream_options.include_obfuscation", "it only pads a stream"),
     Fields("no effect", _VLLM, """
         length_penalty early_stopping num_beam_groups diversity_penalty low_memory""",
@@ -163,6 +187,11 @@ TABLE = (
     Fields("refused", _CHAT, "modalities", "replies are text", (["text"],)),
     Fields("refused", _CHAT, "verbosity", "it is for OpenAI's own models", ("medium",)),
     Fields("refused", _CHAT, "audio moderation web_search_options", "it is not supported", ()),
+    Fields("refused", _RESPONSES, "previous_response_id conversation prompt background",
+        "nothing is stored. Send the whole conversation as input"),
+    Fields("refused", _RESPONSES, "context_management", "the input is never compacted"),
+    Fields("refused", _RESPONSES, "top_logprobs logprobs", "only a chat has log-probabilities"),
+    Fields("refused", _MESSAGES, "container mcp_servers", "tools run only in the client"),
     Fields("refused", _POOLING, "truncation_side truncation_direction",
         "a text's beginning is what is kept", ("right", "Right")),
     Fields("refused", _POOLING, "add_special_tokens", "the model needs them", (True,)),
@@ -181,6 +210,11 @@ TABLE = (
 BY_NAME = {(api, name): row for row in TABLE for api in row.apis for name in row.names.split()}
 _OBJECTS = {(api, name.partition(".")[0]) for api, name in BY_NAME if "." in name}
 _logged: set[str] = set()
+
+
+def fields_of(api: Api) -> set[str]:
+    """Returns the names that the table has at the top of an API's body."""
+    return {name.partition(".")[0] for of, name in BY_NAME if of == api}
 
 
 def check_fields(api: Api, given: Mapping[str, Any], within: str = "") -> None:

@@ -26,7 +26,9 @@ from rollserve.protocols.replies import OpenAiReply
 logger = logging.getLogger(__name__)
 
 # These generate nothing. On every other route a formatter runs, since it may be a guard.
-UNFORMATTED_ROUTES = ("/tokenize", "/chat_tokenize")
+UNFORMATTED_ROUTES = ("/tokenize", "/chat_tokenize", "/v1/messages/count_tokens")
+# A formatter that was written for other bodies would let these pass unseen, so it must name them.
+OPT_IN_ROUTES = ("/v1/responses", "/v1/messages")
 
 
 def configs_of(settings: Settings) -> SimpleNamespace:

@@ -26,6 +26,9 @@ def _identity_in(bodies: Iterable[dict[str, Any]]) -> dict[str, list[str]]:
                 value = json.dumps(fields[name], sort_keys=True, default=repr)
                 if value not in names.setdefault(name, []):
                     names[name].append(value)
+        # The Messages API's name for a caller.
+        if isinstance(metadata := body.get("metadata"), dict) and metadata.get("user_id"):
+            names.setdefault("user", []).append(json.dumps(metadata["user_id"], default=repr))
     return names
 
 

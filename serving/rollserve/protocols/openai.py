@@ -174,4 +174,5 @@ class OpenAiHandler(ApiHandler, Generic[ChoiceT]):
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(g[0].num_cached for g in self.groups)},
         }

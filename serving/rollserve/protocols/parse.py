@@ -15,6 +15,8 @@ from rollserve.protocols.chat import ChatHandler, OldTgiChatHandler
 from rollserve.protocols.completions import CompletionHandler
 from rollserve.protocols.lmi import LmiHandler
 from rollserve.protocols.lmi_profiles import AsyncHandler, DynamicHandler, OutputsHandler
+from rollserve.protocols.messages import CountTokensHandler, MessagesHandler
+from rollserve.protocols.responses import ResponsesHandler
 from rollserve.protocols.tgi import TgiHandler, TokenizeHandler
 
 MAX_DEPTH = 128
@@ -33,6 +35,9 @@ _FOR_INPUTS: dict[Profile, type[ApiHandler]] = {
 }
 _FOR_ROUTE: dict[str, type[ApiHandler]] = {
     "/v1/completions": CompletionHandler,
+    "/v1/responses": ResponsesHandler,
+    "/v1/messages": MessagesHandler,
+    "/v1/messages/count_tokens": CountTokensHandler,
     "/tokenize": TokenizeHandler,
     "/chat_tokenize": TokenizeHandler,
 }

@@ -75,10 +75,15 @@ class TokenizedChat(Shape):
     templated_text: str
 
 
+class CachedTokens(Shape):
+    cached_tokens: int
+
+
 class Usage(Shape):
     prompt_tokens: int
     completion_tokens: NotRequired[int]
     total_tokens: int
+    prompt_tokens_details: NotRequired[CachedTokens]
 
 
 class CompletionLogprobs(Shape):

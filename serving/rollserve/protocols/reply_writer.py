@@ -68,7 +68,7 @@ class ReplyWriter:
             context.cause = error.cause
         record = with_request_id(handler.error(error)[2], self._call_id)
         content_type = handler.content_type if handler.streams else framing.JSON_LINES
-        return framing.frame(record, content_type)
+        return framing.named_event(record, content_type)
 
 
 def early_failure(handler: ApiHandler, error: RequestFailure, call_id: str) -> EarlyFailureError:

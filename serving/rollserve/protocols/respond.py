@@ -17,6 +17,7 @@ from rollserve.messages.formatters import Formatters
 from rollserve.messages.input import ADAPTER, ROUTE
 from rollserve.protocols.base import ApiHandler, ServedModel
 from rollserve.protocols.formatting import (
+    OPT_IN_ROUTES,
     UNFORMATTED_ROUTES,
     adapters_in,
     content_type_of,
@@ -174,6 +175,12 @@ class Responder:
         if any(other != first for other in others):
             raise RequestError(
                 "adapters names some that have different formatters. Send a request for each"
+            )
+        used = filter(None, (first.input, first.output))
+        if route in OPT_IN_ROUTES and not all(getattr(f, "formatted_routes", ()) for f in used):
+            raise RequestError(
+                f"The model has formatters that were not written for {route}. Use "
+                "/v1/chat/completions, or give each formatter the routes that it is for"
             )
         return first
 

@@ -2,11 +2,11 @@
 
 import logging
 
+from rollserve.chat.formats import CALL_ALIASES, CALL_FORMATS, THOUGHT_ALIASES, THOUGHT_FORMATS
 from rollserve.errors import RequestError, SettingsError
 from rollserve.protocols.base import ServedModel
 from rollserve.protocols.fields import check_fields
 from rollserve.protocols.lmi import LmiParameters
-from rollserve.protocols.response_parser import CALL_FORMATS, THOUGHT_TAGS
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +28,17 @@ def check_defaults(served: ServedModel) -> None:
         listed = ", ".join(f"{key}={value}"[:200] for key, value in defaults.items())
         logger.info("Defaults from the generation config (option.generation_config): %s", listed)
     for key, name, known in (
-        ("tool_call_parser", settings.tool_call_parser, ("auto", *CALL_FORMATS)),
-        ("reasoning_parser", settings.reasoning_parser, ("none", *THOUGHT_TAGS)),
+        ("tool_call_parser", settings.tool_call_parser, (*CALL_FORMATS, *CALL_ALIASES)),
+        (
+            "reasoning_parser",
+            settings.reasoning_parser,
+            ("none", *THOUGHT_FORMATS, *THOUGHT_ALIASES),
+        ),
     ):
-        if name not in known:
+        if name not in ("auto", *known):
             logger.warning(
-                "option.%s=%s is not one of %s, so the chats that need it will be refused.",
+                "option.%s=%s is not one of %s. The chat template's own format is used if it is "
+                "one of those, and otherwise the chats that need it will be refused.",
                 key,
                 name,
                 ", ".join(known),

@@ -1,6 +1,7 @@
 """Structured output: turns each way in which clients ask for it into a Lark grammar."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
@@ -17,6 +18,7 @@ MAX_CHOICES = 4096
 
 # A model that may put whitespace anywhere can go on doing so until it runs out of tokens.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-around, and back-references
 _COMBINERS = {"anyOf", "oneOf", "$ref"}
 _OWN_CONSTRAINTS = {"properties", "required", "minProperties", "items", "prefixItems"}
 
@@ -111,8 +113,11 @@ def compact(schema: Any) -> str:
     return json.dumps(schema, ensure_ascii=False, separators=framing.COMPACT)
 
 
-def json_rule(schema: Any) -> str:
-    """Returns the body of a Lark rule that matches a JSON schema, given as an object or as text."""
+def json_rule(schema: Any, is_lenient: bool = False) -> str:
+    """Returns the body of a Lark rule that matches a JSON schema, given as an object or as text.
+
+    If it `is_lenient`, what cannot be enforced is left out, and is not refused.
+    """
     try:  # a copy, since the chat template may yet show this one to the model
         schema = json.loads(
             check_grammar_size(schema if isinstance(schema, str) else compact(schema))
@@ -124,8 +129,11 @@ def json_rule(schema: Any) -> str:
         raise RequestError('The schema should be an object, such as {"type": "object"}')
     _close_objects(schema)
     for node, _ in _nodes(schema, is_shared=False):
+        if is_lenient and _NOT_REGULAR.search(str(node.get("pattern", ""))):
+            del node["pattern"]
         if node.get("format") in ("date", "date-time"):
             node.setdefault("pattern", _REAL_DATE)
+    options = {"lenient": True} | options if is_lenient else options
     return f"%json {json.dumps(schema | {'x-guidance': _ONE_LINE | options})}"
 
 

@@ -280,8 +280,9 @@ def _pairs(body: Any) -> list[tuple[str, str]] | None:
 
 
 def _failure(request: Input, error: Exception) -> EarlyFailureError:
-    is_openai = api_format_of(request.get_property(ROUTE) or "") == "openai"
-    code, record = request_error("openai" if is_openai else "dynamic", error)
+    route = request.get_property(ROUTE) or ""
+    api_format = api_format_of(route) if route.startswith("/v1/") else "dynamic"
+    code, record = request_error(api_format, error)
     if not isinstance(error, RequestError):
         record = with_request_id(record, request.get_property("requestId") or "")
     body = framing.frame(record, framing.JSON)

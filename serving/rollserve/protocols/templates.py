@@ -1,26 +1,27 @@
 """Renders a chat's messages as a prompt, with the tokenizer's own `apply_chat_template`."""
 
-import contextlib
 import inspect
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
+from rollserve.chat.repairs import SYSTEM_ROLES
+from rollserve.chat.template import ChatTemplate, template_for
 from rollserve.engine.tokenizer import BREAK, Tokenizer
-from rollserve.errors import ChatTemplateError, RequestError, describe
+from rollserve.errors import ChatTemplateError, RequestError
 from rollserve.protocols.base import ServedModel
 from rollserve.protocols.schema import Schema, Text
 
 MAX_MESSAGES = 4096
 # These roles are written by the application or the model. Any other may quote untrusted text.
 _TRUSTED_ROLES = ("system", "developer", "assistant")
-_SYSTEM_ROLES = ("system", "developer")
+_THOUGHT_KEYS = ("reasoning", "reasoning_content", "thinking")  # each template reads one
 
 
 def _text_of(content: Any) -> Any:
@@ -37,8 +38,24 @@ def _text_of(content: Any) -> Any:
     return "\n".join(texts)
 
 
-def _text_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
+def _as_text(arguments: Any) -> Any:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+class PastFunction(Schema):
+    name: str
+    # Some clients send an object. `input` is a custom tool's.
+    arguments: Annotated[str, BeforeValidator(_as_text, Any)] = Field(
+        "{}", validation_alias=AliasChoices("arguments", "input")
+    )
+
+
+class PastCall(Schema):
+    id: str | int = ""
+    function: PastFunction = Field(validation_alias=AliasChoices("function", "custom"))
+
+    def normalized(self) -> dict[str, Any]:
+        return {"id": str(self.id), "type": "function", "function": self.function.model_dump()}
 
 
 class Message(Schema):
@@ -48,22 +65,26 @@ class Message(Schema):
 
     role: Text
     content: Annotated[str, BeforeValidator(_text_of, str | list[dict[str, Any]])] = ""
-    tool_calls: list[dict[str, Any]] = []  # noqa: RUF012
+    tool_calls: Annotated[list[PastCall], Field(fail_fast=True)] = []  # noqa: RUF012
+    function_call: PastFunction | None = None
 
-    def for_template(self, template: str, as_parts: bool) -> dict[str, Any]:
-        """Returns the message as the dict that a chat template expects."""
+    def normalized(self) -> dict[str, Any]:
+        """Returns it as a dict, without the older and rarer of OpenAI's ways to say a thing."""
         message = self.model_dump()
-        if not self.tool_calls:  # templates ask whether the key is there
-            del message["tool_calls"]
-        for call in message.get("tool_calls", ()):  # and take arguments as an object, not its JSON
-            with contextlib.suppress(KeyError, TypeError, ValueError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
-        if self.role == "developer" and "developer" not in template:
-            message["role"] = "system"
-        if thought := message.get("reasoning") or message.get("reasoning_content"):
-            message |= {"reasoning": thought, "reasoning_content": thought}  # templates read either
-        if as_parts:
-            message["content"] = [_text_part(self.content)]
+        calls = [call.normalized() for call in self.tool_calls]
+        if self.function_call:
+            calls.append(
+                PastCall(id=self.function_call.name, function=self.function_call).normalized()
+            )
+        del message["tool_calls"], message["function_call"]  # templates ask whether a key is there
+        if calls:
+            message["tool_calls"] = calls
+        if self.role == "function":
+            message |= {"role": "tool", "tool_call_id": message.get("name")}
+        if not self.content and isinstance(message.get("refusal"), str):
+            message["content"] = message["refusal"]
+        if thought := next(filter(None, map(message.get, _THOUGHT_KEYS)), None):
+            message |= dict.fromkeys(_THOUGHT_KEYS, thought)
         return message
 
 
@@ -72,7 +93,7 @@ class Rendered:
     """A chat's prompt, with the template and arguments that produced it."""
 
     served: ServedModel
-    template: str
+    template: ChatTemplate
     arguments: dict[str, Any]
     text: str
 
@@ -85,27 +106,25 @@ class Rendered:
         tokenizer = self.served.model_info.tokenizer
         if not self.served.settings.sanitize_control_tokens:
             return self.text
-        control = _control_tokens(tokenizer, self.template)
+        control = _control_tokens(tokenizer, self.template.source)
         names = [control[token_id] for token_id in control.keys() & set(token_ids)]
         trusts_none = getattr(tokenizer.pretrained, "sanitize_control_tokens", False)
         messages = [
             m if m["role"] in _TRUSTED_ROLES and not trusts_none else _with_breaks(m, names)
-            for m in self.arguments["conversation"]
+            for m in self.arguments["messages"]
         ]
         quoted = {
             key: _with_breaks(self.arguments.get(key), names) for key in ("tools", "documents")
         }
-        arguments = self.arguments | quoted | {"conversation": messages}
-        return self.text if arguments == self.arguments else _render(self.served, arguments)
+        arguments = self.arguments | quoted | {"messages": messages}
+        return self.text if arguments == self.arguments else self.template.render(**arguments)
 
     def preamble(self) -> str:
         """Returns the start of the prompt that precedes the user's text.
 
         It is the same in every chat with these tools and leading system messages.
         """
-        messages = self.arguments["conversation"]
-        leading = takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages)
-        content = BREAK if isinstance(messages[0]["content"], str) else [_text_part(BREAK)]
+        leading = takewhile(lambda m: m["role"] in SYSTEM_ROLES, self.arguments["messages"])
         # A variable that is not a switch may be private to a caller, such as a name or documents.
         arguments = {
             name: value
@@ -113,9 +132,9 @@ class Rendered:
             if name in ("tools", "reasoning_effort") or isinstance(value, bool)
         }
         arguments = json.loads(self.served.settings.default_chat_template_kwargs) | arguments
-        arguments["conversation"] = [*leading, {"role": "user", "content": content}]
+        arguments["messages"] = [*leading, {"role": "user", "content": BREAK}]
         try:
-            return _render(self.served, arguments).partition(BREAK)[0]
+            return self.template.render(**arguments).partition(BREAK)[0]
         except ChatTemplateError:
             return ""
 
@@ -129,27 +148,22 @@ class Conversation(Schema):
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
 
     def render_with(self, served: ServedModel, tools: list[dict[str, Any]] | None) -> Rendered:
-        pretrained = served.model_info.tokenizer.pretrained
-        if not getattr(pretrained, "chat_template", None):
-            raise ChatTemplateError(
-                "The model has no chat template. Send a prompt, or set option.chat_template"
-            )
-        ours = inspect.signature(pretrained.apply_chat_template).parameters.keys() - {"documents"}
+        tokenizer = served.model_info.tokenizer
+        template = template_for(tokenizer, served.settings, has_tools=bool(tools))
+        parameters = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
+        ours = {"messages", "self", *parameters} - {"documents"}
         if reserved := ours & self.chat_template_kwargs.keys():
             raise RequestError(f"chat_template_kwargs should not have {min(reserved)}")
-        with _running_the_template():
-            template = pretrained.get_chat_template(tools=tools)
-        as_parts = _takes_only_parts(pretrained, template)
         add_generation_prompt = self.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not self.continue_final_message
-        arguments = self._variables(served) | {
-            "conversation": [message.for_template(template, as_parts) for message in self.messages],
+        arguments: dict[str, Any] = self._variables(served) | {
+            "messages": [message.normalized() for message in self.messages],
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": self.continue_final_message,
         }
-        return Rendered(served, template, arguments, _render(served, arguments))
+        return Rendered(served, template, arguments, template.render(**arguments))
 
     def _variables(self, served: ServedModel) -> dict[str, Any]:
         """Returns the template's variables other than the messages, with vLLM's precedence."""
@@ -162,42 +176,6 @@ class Conversation(Schema):
             **({"reasoning_effort": effort} if effort else {}),
             **({"documents": self.documents} if self.documents else {}),
         }
-
-
-def _render(served: ServedModel, arguments: dict[str, Any]) -> str:
-    with _running_the_template():
-        text: str = served.model_info.tokenizer.pretrained.apply_chat_template(
-            **arguments, tokenize=False
-        )
-        text.encode()  # raises on a lone surrogate
-    return text
-
-
-@contextlib.contextmanager
-def _running_the_template() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a template is a program, and may raise anything
-        reason = str(error) if type(error).__name__ == "TemplateError" else describe(error)
-        reason = reason.replace(BREAK, "")[:500]
-        raise ChatTemplateError(f"The chat template refuses these messages: {reason}") from None
-
-
-@lru_cache(maxsize=16)
-def _takes_only_parts(pretrained: Any, template: str) -> bool:
-    """Whether the template needs content as a list of parts.
-
-    Many vision models' templates loop over a message's content, and drop a plain string.
-    """
-
-    def shows(content: Any) -> bool:
-        with contextlib.suppress(Exception):
-            message = {"role": "user", "content": content}
-            text = pretrained.apply_chat_template([message], chat_template=template, tokenize=False)
-            return BREAK in text
-        return False
-
-    return not shows(BREAK) and shows([_text_part(BREAK)])
 
 
 @lru_cache(maxsize=16)

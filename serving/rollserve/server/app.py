@@ -20,7 +20,7 @@ from rollserve.server.management import model_routes
 from rollserve.server.metrics import metrics
 from rollserve.server.middleware import RequestContext, RequestMiddleware
 from rollserve.server.models import Models
-from rollserve.server.other_apis import openai_routes, tgi_info, tgi_routes
+from rollserve.server.other_apis import anthropic_routes, openai_routes, tgi_info, tgi_routes
 from rollserve.server.runtime import TARGET_MODEL, runtime_routes
 
 _HEALTH = {
@@ -117,6 +117,7 @@ def create_app(models: Models, api_key: str | None) -> FastAPI:
         return reply
 
     app.include_router(openai_routes(models, invocation))
+    app.include_router(anthropic_routes(invocation))
     app.include_router(tgi_routes(models, invocation))
     adapters = adapter_routes(models)
     app.include_router(adapters)

@@ -44,6 +44,6 @@ class BrokenReplyError(RefusalError):
 
     def last_record(self, api_format: ApiFormat) -> ErrorBody:
         """Returns the record that ends a stream which has begun."""
-        if api_format in ("openai", "tgi"):
+        if api_format in ("openai", "anthropic", "tgi"):
             return self.record(api_format)[1]
         return with_request_id(stream_error(api_format, self.code, str(self)), self.request_id)

@@ -20,6 +20,11 @@ from rollserve.server.supervisor import Supervisor
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f]")
+# SageMaker has only /invocations. As on AWS's vLLM container, a custom attribute names another.
+_NAMED_ROUTE = re.compile(
+    r"(?<![^\s,;])route=(/v1/(?:chat/completions|completions|embeddings|responses|messages"
+    r"|messages/count_tokens))(?![^\s,;])"
+)
 _OUR_HEADERS = frozenset({"content-length", "transfer-encoding", "connection", "x-request-id"})
 
 
@@ -60,7 +65,12 @@ class Invocation(Response):
         super().__init__()
         self._supervisor = supervisor
         settings = supervisor.deployment.settings
-        self._properties = {**_as_properties(headers), ROUTE: route}
+        properties = _as_properties(headers)
+        if route == "/invocations" and (
+            named := _NAMED_ROUTE.search(properties.get(CUSTOM_ATTRIBUTES, ""))
+        ):
+            route = named[1]
+        self._properties = {**properties, ROUTE: route}
         self._adapt = adapt
         self._api_format = api_format_of(route, settings.profile)
 

@@ -113,6 +113,7 @@ def _take_key(scope: Scope, key: str) -> bool:
     given = Headers(scope=scope)
     scheme, _, token = given.get("authorization", "").partition(" ")
     offered = [token.strip()] if scheme.lower() == "bearer" else []
+    offered += given.getlist("x-api-key")  # as Anthropic's clients send it
     others = []
     for attribute in given.get(CUSTOM_ATTRIBUTES, "").split(";"):
         name, _, value = attribute.partition("=")
@@ -121,7 +122,7 @@ def _take_key(scope: Scope, key: str) -> bool:
         elif attribute:
             others.append(attribute)
     headers = MutableHeaders(scope=scope)
-    del headers["authorization"], headers[CUSTOM_ATTRIBUTES]
+    del headers["authorization"], headers["x-api-key"], headers[CUSTOM_ATTRIBUTES]
     if others:
         headers[CUSTOM_ATTRIBUTES] = ";".join(others)
     return any(hmac.compare_digest(one.encode("latin-1"), key.encode()) for one in offered)

@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from pydantic import TypeAdapter
 
 from rollserve import framing
-from rollserve.api_formats import LmiError, OpenAiError, TgiError, api_format_of
+from rollserve.api_formats import AnthropicError, LmiError, OpenAiError, TgiError, api_format_of
 from rollserve.config.settings import Settings
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -39,6 +39,8 @@ def _operations(settings: Settings) -> dict[str, _Operation]:
     from rollserve.protocols.chat import ChatBody
     from rollserve.protocols.completions import CompletionBody
     from rollserve.protocols.lmi import LmiBody
+    from rollserve.protocols.messages_body import CountedBody, MessagesBody
+    from rollserve.protocols.responses_body import ResponsesBody
     from rollserve.protocols.tasks import EmbeddingBody, PipelineBody, RerankBody
     from rollserve.protocols.tgi import TgiBody
     from rollserve.server.adapters import AdapterFields
@@ -61,6 +63,7 @@ def _operations(settings: Settings) -> dict[str, _Operation]:
         },
         LmiError | TgiError | OpenAiError,
     )
+    as_published = dict.fromkeys((whole, events), dict[str, Any])  # by OpenAI and by Anthropic
     token = {events: r.TokenRecord | TgiError}
     adapter = _Operation(AdapterFields, {}, LmiError)
     return {
@@ -85,6 +88,11 @@ def _operations(settings: Settings) -> dict[str, _Operation]:
             CompletionBody,
             {whole: r.Completion, events: r.Completion | OpenAiError},
             OpenAiError,
+        ),
+        "/v1/responses": _Operation(ResponsesBody, as_published, OpenAiError),
+        "/v1/messages": _Operation(MessagesBody, as_published, AnthropicError),
+        "/v1/messages/count_tokens": _Operation(
+            CountedBody, {whole: dict[str, int]}, AnthropicError
         ),
         "/v1/embeddings": _Operation(EmbeddingBody, {whole: r.Embeddings}, OpenAiError),
         "/models": _Operation(ModelFields, {}, LmiError),

@@ -1,4 +1,4 @@
-"""OpenAI's routes and TGI's. Those that take a body go to the same handler as `/invocations`."""
+"""OpenAI's, Anthropic's and TGI's routes. Those with a body go to `/invocations`' own handler."""
 
 import re
 from collections.abc import Callable
@@ -22,6 +22,7 @@ def openai_routes(models: Models, invoke: Invoke) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
     _forward(router, invoke, "/v1/chat/completions", "Chat")
     _forward(router, invoke, "/v1/completions", "Complete a text")
+    _forward(router, invoke, "/v1/responses", "Chat, by the Responses API")
     _forward(router, invoke, "/v1/embeddings", "Embed texts, with a model that does so")
 
     @router.get("/v1/models")
@@ -44,6 +45,13 @@ def openai_routes(models: Models, invoke: Invoke) -> APIRouter:
         message = f"There is no model {name}. GET /v1/models lists them."
         raise RefusalError(404, "ModelNotFoundException", message)
 
+    return router
+
+
+def anthropic_routes(invoke: Invoke) -> APIRouter:
+    router = APIRouter(tags=["Anthropic"])
+    _forward(router, invoke, "/v1/messages", "Chat, by the Messages API")
+    _forward(router, invoke, "/v1/messages/count_tokens", "Count a chat's tokens")
     return router
 
 

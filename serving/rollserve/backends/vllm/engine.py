@@ -170,6 +170,8 @@ class VllmEngine(ThreadedEngine):
             raise broken_logits()
         if output.finish_reason == FinishReason.ERROR:
             raise refusal_in(output.stop_reason) or GenerationError("vLLM failed. See the log")
+        if output.prefill_stats:
+            sequence.output.num_cached = output.prefill_stats.num_cached_tokens
         if output.new_prompt_logprobs_tensors and not sequence.tokens:
             sequence.output.prompt_scores = _scores(output.new_prompt_logprobs_tensors, request)
         scores = _scores(output.new_logprobs, request) if output.new_logprobs else None

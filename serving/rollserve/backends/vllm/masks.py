@@ -18,7 +18,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rollserve.engine.grammar import Constraint, MatcherBuilder, Vocabulary
+from rollserve.engine.constraint import Constraint
+from rollserve.engine.grammar import MatcherBuilder, Vocabulary
 from rollserve.engine.token_mask import TokenMask
 from rollserve.engine.types import Request
 from rollserve.errors import RequestError
@@ -89,7 +90,7 @@ class _Backend:
             if grammar := spec.request.grammar:
                 with shared.compiling:
                     shared.compiled = shared.compiled or self._builder.build(grammar.source)
-                constraint = Constraint(shared.compiled, grammar.after)
+                constraint = Constraint(shared.compiled, grammar)
             mask = TokenMask(spec.request, constraint, self._vocab_size)
         except RequestError as error:  # raised here, it would reach the caller with no message
             return self._new_grammar(_Position(error, ()), shared)
