@@ -20,6 +20,12 @@ SETTINGS = [{"quantize": f"int{bits}"} if bits else {"dtype": "bf16"} for bits i
 EACH_SETTING = pytest.mark.parametrize("settings", SETTINGS, ids=str)
 
 
+@pytest.fixture(autouse=True)
+def _int4_has_four_bits(monkeypatch):
+    """So narrow a model would get five, for which AVX2 has no mixed precision."""
+    monkeypatch.setattr("rollserve.backends.native.bit_widths._NARROW", 0)
+
+
 @pytest.fixture
 def any_speed(monkeypatch):
     monkeypatch.setattr(precision, "_time_ratio", lambda first, second: 1.0)
