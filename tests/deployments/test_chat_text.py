@@ -26,7 +26,8 @@ def folder(request, tmp_path_factory):
     tokenizer.add_special_tokens({"additional_special_tokens": CONTROL[:2]})
     tokenizer.add_tokens([*CONTROL[2:], "<b>"])
     tokenizer.chat_template = CHATML
-    folder = tiny.save("llama", tmp_path_factory.mktemp("chat"), vocab_size=len(tokenizer))
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 1024}  # for listing tools
+    folder = tiny.save("llama", tmp_path_factory.mktemp("chat"), **sizes)
     tokenizer.save_pretrained(folder)
     return folder
 

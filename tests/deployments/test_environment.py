@@ -78,7 +78,9 @@ def test_a_deployment_that_will_do_as_was_meant_has_no_warning(tmp_path):
 def test_an_unknown_parser_fails_only_the_requests_that_need_it(tiny_llama, tmp_path):
     folder = chatty_folder(tiny_llama, tmp_path, "option.tool_call_parser=hunyuan_a13b")
     template = "{% if enable_thinking is not false %}<thought>{% endif %}"
-    (folder / "chat_template.jinja").write_text(tiny.CHAT_TEMPLATE + template)
+    (folder / "chat_template.jinja").write_text(
+        tiny.CHAT_TEMPLATE.replace("<tool_call>", "CALL") + template
+    )
     chat = {"messages": [{"role": "user", "content": "Gulls?"}], "max_tokens": 2}
     plain = chat | {"chat_template_kwargs": {"enable_thinking": False}}
     tools = {"tools": [{"type": "function", "function": {"name": "go"}}]}
