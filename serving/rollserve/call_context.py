@@ -124,7 +124,7 @@ def handler_lock_released() -> Iterator[None]:
     Inside a user's `handle` it does nothing, since that code expects no other call to run here.
     """
     context = current_call.get()
-    if context is None or not context.is_built_in:
+    if context is None or not (context.is_built_in and context.holds_lock):
         yield
         return
     with context.waiting(lambda: None), _LARGE_PARSES:

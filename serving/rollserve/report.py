@@ -93,6 +93,7 @@ class Report(Struct):
     draft_model: str | None = None
     tokenizer: str | None = None
     chat_template: str | None = None  # "renders", "none", or why it fails
+    max_images: int = 0  # in one request
     chat_repairs: list[str] = []  # that conversations need, for it to render them whole
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None

@@ -8,6 +8,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from rollserve.artifacts.fetch import fetch_model
+from rollserve.config.settings import Settings
 from tests.support import falcon, tiny
 from tests.support.aws import BUCKET, REPOSITORY, ROLE, free_port
 from tests.support.server import PATIENCE
@@ -70,6 +72,12 @@ def test_local(execute, tiny_llama):
     assert any(
         "image/png" in out.get("data", ()) for c in notebook.cells for out in c.get("outputs", ())
     )
+
+
+def test_images(execute):
+    folder = fetch_model(Settings(model_id="HuggingFaceTB/SmolVLM-256M-Instruct"), ROOT)
+    assert "flag" in "".join(execute(notebook := read("4-images"), MODEL=folder)).lower()
+    assert "image/png" in notebook.cells[5].outputs[0].data
 
 
 def test_falcon(execute, aws, tmp_path):

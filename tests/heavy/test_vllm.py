@@ -13,6 +13,8 @@ import pytest
 import torch
 
 from benchmarks.limit_cases import send
+from tests.images.families import VisionOracle, asking
+from tests.images.test_families import GREEDY, PROMPTS, assert_is_transformers
 from tests.support import hostile, tiny
 from tests.support.adapters import save_adapter
 from tests.support.crowd import assert_answers_as
@@ -228,6 +230,18 @@ def test_a_pipeline_of_two_stages_and_its_death(weights, oracle, tmp_path):
         assert all(is_gone(process.pid) for process in processes)  # or they would keep the GPUs
 
 
+def test_images_are_passed_on(tmp_path):
+    (weights := tmp_path / "weights").mkdir()
+    oracle = VisionOracle("idefics3", weights, **WIDE, intermediate_size=128)
+    with serving(weights, tmp_path) as server:
+        assert server.info["max_images"] == 16, server.log
+        replies = at_once(
+            lambda parts: server.post(GREEDY | {"messages": asking(*parts)}).json(), PROMPTS * 2
+        )
+    for reply, parts in zip(replies, PROMPTS * 2, strict=True):
+        assert_is_transformers(reply, oracle.reply(*parts))
+
+
 def test_an_argument_that_vllm_refuses_stops_start_up(weights, tmp_path):
     properties = f"option.model_id={weights}\noption.rolling_batch=vllm\noption.block_size=wide"
     log = refusal(model_folder(tmp_path, properties), env=ENV)
@@ -243,7 +257,7 @@ def test_each_kind_of_argument_is_parsed():
         "enable_expert_parallel": "TRUE",
         "cudagraph_capture_sizes": "[1, 2]",
         "lora_target_modules": "q_proj, v_proj",
-        "limit_mm_per_prompt": '{"image": 2}',
+        "media_io_kwargs": '{"image": {"a": 2}}',
         "compilation_config.cudagraph_num_of_warmups": "3",
         "cpu_offload_gb": "1.5",
         "model": "another",
@@ -257,7 +271,7 @@ def test_each_kind_of_argument_is_parsed():
         "enable_expert_parallel": True,
         "cudagraph_capture_sizes": [1, 2],
         "lora_target_modules": ["q_proj", "v_proj"],
-        "limit_mm_per_prompt": {"image": 2},
+        "media_io_kwargs": {"image": {"a": 2}},
         "cpu_offload_gb": 1.5,
     }
 

@@ -6,6 +6,7 @@ leaves a conversation alone unless it has the shape that the repair is for.
 
 import hashlib
 import json
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -17,6 +18,8 @@ Message = dict[str, Any]
 Tools = Sequence[Mapping[str, Any]]
 
 SYSTEM_ROLES = ("system", "developer")
+# In a message's content, an image is its number between two of these. No caller's text has one.
+IMAGE_MARK = secrets.token_hex(8)
 _BLANK = " "  # some templates refuse a message with nothing at all
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
@@ -84,7 +87,7 @@ def repair(
     if needs.roles_alternate:
         messages = _joined(_joined(messages, "user"), "assistant")
     messages = list(_with_empty_turns(messages, needs))
-    return [_with_parts(m) if m["role"] in needs.parts_for else m for m in messages], tools
+    return [_with_parts(message, needs) for message in messages], tools
 
 
 def _with_ids(messages: Sequence[Message], needs: Needs, form: str) -> Iterator[Message]:
@@ -245,6 +248,14 @@ def _with_empty_turns(messages: list[Message], needs: Needs) -> Iterator[Message
         yield {"role": "user", "content": _BLANK}
 
 
-def _with_parts(message: Message) -> Message:
+def _with_parts(message: Message, needs: Needs) -> Message:
+    """Makes a message's content a list of parts, if it has images or the template needs that."""
     text = message["content"]
-    return message if text is None else message | {"content": [{"type": "text", "text": text}]}
+    if text is None or not (IMAGE_MARK in text or message["role"] in needs.parts_for):
+        return message
+    parts = [
+        {"type": "image", "number": int(piece)} if index % 2 else {"type": "text", "text": piece}
+        for index, piece in enumerate(text.split(IMAGE_MARK))
+        if piece or not text
+    ]
+    return message | {"content": parts}

@@ -96,6 +96,12 @@ class ChatTemplate:
                     return self._render(needs, self.call_format, messages, tools, variables)
             raise refusal from None
 
+    def image_order(self, messages: Sequence[Message]) -> list[int]:
+        """Returns the numbers of a chat's images, in the order that its repairs leave them."""
+        repaired, _ = repair(messages, None, self.needs, self.call_format)
+        lists = (m["content"] for m in repaired if isinstance(m["content"], list))
+        return [part["number"] for parts in lists for part in parts if part["type"] == "image"]
+
     def parser(self, calls: Expected, prompt: str) -> Parser:
         """Returns a parser for the reply to a prompt."""
         if self.thought_format is HARMONY_THOUGHTS or calls.format is HARMONY:

@@ -76,6 +76,7 @@ _QUANTIZED_FORMATS = re.compile(
 _VLLM_BATCH_SIZE = 256  # LMI's default with `rolling_batch=vllm`
 # The default sequences and tokens in a step on a GPU, and on one of 80 GB or more.
 GPU_STEP, LARGE_GPU_STEP = (256, 2048), (1024, 8192)
+_MAX_IMAGES = 16  # in one request, unless a setting says otherwise
 MAX_GPU_UTILIZATION = 0.95  # TGI's users ask for 1, and mean all that is left over
 
 
@@ -101,6 +102,17 @@ def _quantization(name: str) -> str:
 def _json_object(text: str) -> str:
     if not isinstance(json.loads(text), dict):
         raise ValueError(text)
+    return text
+
+
+def _media_limits(text: str) -> str:
+    """Returns vLLM's limits as JSON. Its older form is `image=4,video=0`."""
+    if re.fullmatch(r"\w+=\d+(,\s*\w+=\d+)*", text):
+        return json.dumps({kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", text)})
+    count = json.loads(_json_object(text)).get("image", 0)
+    count = count.get("count", 0) if isinstance(count, dict) else count
+    if not isinstance(count, int) or count < 0:
+        raise ValueError("the number of images is no whole number")
     return text
 
 
@@ -210,6 +222,12 @@ class Settings(BaseModel):
     fallback: bool = True
     enable_lora: bool = False
     lora_adapters: str | None = None
+    language_model_only: bool = False
+    limit_mm_per_prompt: Annotated[
+        str, AfterValidator(_media_limits), Field(description='a JSON object such as {"image": 4}')
+    ] = "{}"
+    mm_processor_kwargs: _Json = "{}"
+    allowed_media_domains: str = ""
 
     reply_profile: Annotated[
         Literal["auto", "rolling", "0.23", "async", "dynamic", "tgi"], _lower
@@ -294,6 +312,17 @@ class Settings(BaseModel):
         """The variables in `option.env`, which is K=V,K=V."""
         pairs = (entry.partition("=") for entry in self.env.split(","))
         return {name.strip(): value.strip() for name, equals, value in pairs if equals}
+
+    @property
+    def max_images(self) -> int:
+        given = json.loads(self.limit_mm_per_prompt).get("image", _MAX_IMAGES)
+        count: int = given.get("count", _MAX_IMAGES) if isinstance(given, dict) else given
+        return 0 if self.language_model_only else count
+
+    @property
+    def media_hosts(self) -> list[str]:
+        """The hosts from which an image may be fetched. They are listed as JSON, or with commas."""
+        return re.findall(r"[\w.-]+", self.allowed_media_domains.lower())
 
     def unsupported(self, on_vllm: bool) -> list[str]:
         """Returns the given settings that would change replies elsewhere, and cannot here."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from rollserve.backends.native.families import family_of
+from rollserve.backends.native.families.vision import takes_embeddings_alone
 from rollserve.config.vllm import may_use_vllm, starts_from_vllm
 from rollserve.loading.context import LoadContext
 from rollserve.loading.hardware import TRITON
@@ -41,7 +42,11 @@ def generation_candidates(context: LoadContext, prefer_native: bool = True) -> I
     try_native = prefer_native or family_of(context.checkpoint.config) is None
     if starts_from_vllm(settings) and (try_native or settings.rolling_batch == "vllm"):
         yield Attempt("vllm", "paged", "its own")
-    if try_native and settings.rolling_batch not in _SKIP_NATIVE:
+    if (
+        try_native
+        and settings.rolling_batch not in _SKIP_NATIVE
+        and not _native_lacks_images(context)
+    ):
         if tuned:
             yield Attempt("native", "paged", tuned)
         if tuned == TRITON and may_use_vllm(settings):  # plain torch attends to each in turn
@@ -51,7 +56,7 @@ def generation_candidates(context: LoadContext, prefer_native: bool = True) -> I
     if may_use_vllm(settings) and _has_declined(context, "native"):
         yield Attempt("vllm", "paged", "its own")
 
-    if kernels := _usable_kernels(context):
+    if not context.wants_images and (kernels := _usable_kernels(context)):
         yield Attempt("transformers", "paged", kernels)
     for batching in ("merged", "one by one", "uncached"):
         if _cannot_load(context, "transformers"):
@@ -73,6 +78,15 @@ def task_candidates() -> Iterator[Attempt]:
     """Yields the candidates for a model that does not generate: in padded batches, or not."""
     yield Attempt("transformers", "merged", "torch")
     yield Attempt("transformers", "one by one", "torch")
+
+
+def _native_lacks_images(context: LoadContext) -> bool:
+    """Whether the native backend would refuse images, and no setting or format needs it."""
+    settings, checkpoint = context.settings, context.checkpoint
+    if not context.wants_images or family_of(checkpoint.config) is None:
+        return False
+    is_needed = settings.rolling_batch == "native" or settings.bits or checkpoint.quantized_by
+    return not (takes_embeddings_alone(checkpoint.config) or is_needed or context.tp_size() > 1)
 
 
 def _has_declined(context: LoadContext, backend: str) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from rollserve.config.speculation import Speculation
 from rollserve.config.vllm import starts_from_vllm
 from rollserve.dispatch.candidates import generation_backend, generation_candidates, task_candidates
 from rollserve.dispatch.chat import describe_chat_template
+from rollserve.dispatch.images import Vision, load_vision, proved_vision
 from rollserve.dispatch.select import select_backend
 from rollserve.dispatch.shortcomings import shortcomings
 from rollserve.dispatch.speculation import find_draft_model, make_speculator
@@ -94,7 +95,12 @@ def start_generation(model: Model, prefer_native: bool = True) -> RunningModel:
         proved = _select_for_generation(context, prefer_native)
         model_info = _model_info(model, context, proved)
         speculator = make_speculator(model, draft, proved)
-        engine = _start_engine(model_info, proved, settings, report.max_batch_size, speculator)
+        vision = load_vision(context, proved)
+        engine = _start_engine(
+            model_info, proved, settings, report.max_batch_size, speculator, vision
+        )
+        processor, _, why_not = proved_vision(context, vision, engine)
+        model_info = replace(model_info, image_processor=processor, why_no_images=why_not)
         _refuse_unsupported(settings, report.backend == "vllm")
         model.require_unchanged_files()
     return RunningModel(
@@ -234,6 +240,7 @@ def _start_engine(
     settings: Settings,
     batch_size: int | None,
     speculator: Speculator | None,
+    vision: Vision,
 ) -> EngineClient:
     host.dismiss_openmp_threads()
     host.keep_freed_memory()
@@ -255,5 +262,6 @@ def _start_engine(
         speculator,
         proved.sample_rows,
         settings.target_step_seconds,
+        vision.tower.encode if vision.tower else lambda request: None,
     )
     return EngineClient(engine, batch_size)

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 from rollserve.engine.constraint import Constraint
 from rollserve.engine.grammar import MatcherBuilder, Vocabulary
 from rollserve.engine.host_sampling import HostSamplingRunner, SampleRows, sample_rows_in_numpy
+from rollserve.engine.image_queue import EncodeImages
 from rollserve.engine.output_processor import OutputProcessor
 from rollserve.engine.recovery import Recovery
 from rollserve.engine.runner import (
     PENDING,
     AsyncRunner,
     Chunk,
+    ImageRunner,
     Logits,
     Runner,
     Sampled,
@@ -80,6 +82,7 @@ class RollingEngine(ThreadedEngine):
         speculator: Speculator | None = None,
         sample_rows: SampleRows = sample_rows_in_numpy,
         target_step_seconds: float | None = None,
+        encode_images: EncodeImages = lambda request: None,
     ) -> None:
         """While any sequence is decoding, steps are sized to take about `target_step_seconds`."""
         self._runner = runner
@@ -99,10 +102,14 @@ class RollingEngine(ThreadedEngine):
         self._needs_check = False  # a request failed in a way that may be the model's fault
         self._live: dict[str, _RequestState] = {}
         vocabulary = partial(Vocabulary.of, model.tokenizer, model.vocab_size, model.eos_token_ids)
-        super().__init__("rollserve-engine", MatcherBuilder(vocabulary).build)
+        images = runner.images if isinstance(runner, ImageRunner) else {}
+        super().__init__(
+            "rollserve-engine", MatcherBuilder(vocabulary).build, encode_images, images
+        )
 
     def stats(self) -> EngineStats:
         stats = self._scheduler.stats()
+        stats.waiting += len(self._images)
         stats.step_began = self._step_began
         return stats
 
@@ -132,6 +139,7 @@ class RollingEngine(ThreadedEngine):
             generated=request.generated,
             group=request.group,
             salt=request.salt,
+            images=request.image_digests,
         )
         self._never_scheduled.add(request.id)
         monitor.reach(request.caller, "queued", request.id)

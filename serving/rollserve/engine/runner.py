@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from msgspec import Struct
@@ -96,6 +96,13 @@ class Runner(Protocol):
 
     def run(self, plan: StepPlan) -> Logits:
         """Returns logits as [rows, vocabulary], with `num_logits` rows for each chunk."""
+
+
+@runtime_checkable
+class ImageRunner(Protocol):
+    """A runner that takes images. The engine keeps each sequence's in `images`, by its id."""
+
+    images: dict[str, Any]
 
 
 class SampleParams(NamedTuple):

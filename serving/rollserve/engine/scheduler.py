@@ -97,6 +97,7 @@ class Scheduler:
         generated: Sequence[int] = (),
         group: str = "",
         salt: CacheSalt = NO_SALT,
+        images: Sequence[tuple[int, bytes]] = (),
     ) -> None:
         """Queues a sequence. The caller must see that, at its longest, it fits the cache alone."""
         sequence = self._sequences[sequence_id] = SequenceState(
@@ -110,6 +111,7 @@ class Scheduler:
             scoring=scoring and not generated,
             is_new=not generated,
             queued_at=next(self._counter),
+            images=images,
         )
         self._waiting.setdefault(sequence.group, deque()).append(sequence)
 

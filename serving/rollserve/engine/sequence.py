@@ -20,6 +20,7 @@ class SequenceState:
     scoring: bool  # every token's logits are wanted, until the first is sampled
     is_new: bool  # never preempted or resumed, so its prefix hits are worth counting
     queued_at: int  # when it came to the head of its group's queue, by the scheduler's counter
+    images: Sequence[tuple[int, bytes]] = ()  # each one's first position, and its digest
     long_rope: bool = False  # for which its blocks were computed and hashed
     num_computed: int = 0
     draft: Sequence[int] = ()
@@ -57,6 +58,7 @@ class SequenceState:
         for index in range(len(hashes), num_full):
             start, end = index * size, (index + 1) * size
             salt = self.salt.owner if end > self.salt.num_shared else b""
+            salt += b"".join(digest for first, digest in self.images if start <= first < end)
             parent = hashes[-1] if hashes else root
             hashes.append(block_hash(parent + salt, self.token_ids(start, end)))
         return num_full

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from rollserve.engine.grammar_queue import GrammarQueue
+from rollserve.engine.image_queue import EncodeImages, ImageQueue
 from rollserve.engine.types import ErrorEvent, Event, Request
 from rollserve.errors import GenerationError, RequestError, describe, is_out_of_memory
 
@@ -20,8 +21,19 @@ Command = Callable[[], None]
 class ThreadedEngine(ABC):
     """An engine on its own thread. If a private method raises there, the worker exits."""
 
-    def __init__(self, name: str, build_matcher: Callable[[str], Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        build_matcher: Callable[[str], Any],
+        encode_images: EncodeImages,
+        encoded_images: dict[str, Any],
+    ) -> None:
         """Starts the thread, so call it last."""
+        self._images = ImageQueue(
+            encode_images,
+            lambda *done: self._commands.put(partial(self._receive_encoded, *done)),
+            encoded_images,
+        )
         self._grammars = GrammarQueue(
             build_matcher, lambda *ready: self._commands.put(partial(self._admit_compiled, *ready))
         )
@@ -65,8 +77,17 @@ class ThreadedEngine(ABC):
                 "worker_died",
             )
 
+    def _receive_encoded(self, done: Request, outcome: Any) -> None:
+        for request in self._images.finish(done, outcome):
+            if isinstance(outcome, Exception):
+                self._outputs.put([self._fail(request, outcome)])
+            else:
+                self._receive(request)
+
     def _receive(self, request: Request) -> None:
-        if request.grammar:
+        if request.images and request.id not in self._images.encoded:
+            self._images.add(request)
+        elif request.grammar:
             self._grammars.add(request)
         else:
             self._try_to_admit(request, None)
@@ -99,6 +120,7 @@ class ThreadedEngine(ABC):
         """Forgets a request, however it ended."""
         self._grammars.remove(request_id)
         self._drop(request_id)
+        self._images.remove(request_id)
 
     def _run(self) -> None:
         while command := self._next_command():

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 from uuid import uuid4
 
 from msgspec import Struct
@@ -20,6 +20,28 @@ FinishReason = Literal["length", "eos_token", "stop_sequence", "time_budget"]
 NO_TOKEN = -1  # in an event that only ends a reply
 
 
+class ImageProcessor(Protocol):
+    """Says how a model's prompt holds an image."""
+
+    placeholder: str  # what a chat template writes for one
+    inline: str  # that, with any markers that it needs in a prompt that has no template
+    token_id: int  # whose embedding a part of the image replaces
+
+    def expand(self, data: bytes) -> tuple[str, int]:
+        """Returns the text that takes a placeholder's place, and how often it has that token."""
+
+
+class PromptImage(NamedTuple):
+    data: bytes  # its file. Pixels would take too much memory, in a request that waits
+    digest: bytes
+    start: int  # the position of its first token
+
+
+class PromptImages(NamedTuple):
+    images: tuple[PromptImage, ...]
+    unexpanded: Sequence[int]  # the prompt, with only a placeholder for each
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     """The model's tokenizer, sizes and defaults, by which requests are parsed and checked."""
@@ -30,7 +52,9 @@ class ModelInfo:
     max_model_len: int
     eos_token_ids: frozenset[int]
     encoder_decoder: bool
-    takes_images: bool = False  # the checkpoint has a vision tower, which we do not run
+    takes_images: bool = False  # the checkpoint has a vision tower
+    image_processor: ImageProcessor | None = None  # if that is served
+    why_no_images: str = "This model takes only text"
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # the keys that may apply
     prompt_prefix: str = ""  # that its task needs, such as T5's "summarize: "
     adapter: "Adapter | None" = None  # a fine-tune that is part of the model
@@ -122,6 +146,7 @@ class Request:
     prompt_logprobs: bool = False
     grammar: Grammar | None = None
     adapter: Adapter | None = None
+    images: PromptImages | None = None
     continues_prompt: bool = True  # an encoder-decoder model's reply is a sequence of its own
     is_message: bool = False  # a chat's reply, whose text does not follow on from the prompt's
     generated: Sequence[int] = ()  # by an earlier engine. The events begin after these
@@ -133,6 +158,11 @@ class Request:
     def group(self) -> str:
         """Its scheduling group. The requests of a group get one share of the engine together."""
         return self.caller or self.id
+
+    @property
+    def image_digests(self) -> list[tuple[int, bytes]]:
+        """Each image's first position and digest. Its tokens are the same as any other's."""
+        return [(image.start, image.digest) for image in self.images.images] if self.images else []
 
     @property
     def context(self) -> Sequence[int]:

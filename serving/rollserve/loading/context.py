@@ -57,6 +57,12 @@ class LoadContext:
             return "killed a worker"
         return None
 
+    @property
+    def wants_images(self) -> bool:
+        """Whether our own engine should serve the checkpoint's images, which it can on a CPU."""
+        is_wanted = self.checkpoint.has_image_processor and self.settings.max_images > 0
+        return is_wanted and self.hardware.device.type == "cpu" and not self.merged
+
     def eos_token_ids(self, vocab_size: int) -> frozenset[int]:
         """Returns those of the configs and of the tokenizer that the model can generate."""
         ids = self.checkpoint.eos_token_ids | eos_ids_in(self.report.generation_defaults)

@@ -10,18 +10,22 @@ from typing import Any
 
 from rollserve import framing
 from rollserve.api_formats import ApiFormat, ErrorBody, api_format_of, request_error
+from rollserve.call_context import handler_lock_released
 from rollserve.config.settings import Settings
 from rollserve.engine.tokenizer import Tokenizer
 from rollserve.engine.types import (
     NO_TOKEN,
     Adapter,
     FinishReason,
+    ImageProcessor,
     ModelInfo,
+    PromptImages,
     Request,
     Score,
     TokenEvent,
 )
 from rollserve.errors import RequestError, UnknownAdapterError, some
+from rollserve.images.prompt import with_images
 from rollserve.messages.request_io import Token
 from rollserve.protocols import reply_size
 from rollserve.protocols.replies import OpenAiReason
@@ -81,6 +85,20 @@ class ServedModel:
             raise RequestError(f"{field} has no tokens; it needs at least 1")
         self.check_token_ids(field, token_ids)
         return token_ids
+
+    def image_processor(self) -> ImageProcessor:
+        if not (processor := self.model_info.image_processor):
+            raise RequestError(f"The request has an image. {self.model_info.why_no_images}")
+        return processor
+
+    def with_images(
+        self, text: str, urls: Sequence[str], encode: Callable[[str], list[int]]
+    ) -> tuple[list[int], PromptImages | None]:
+        """Returns a prompt's tokens, and its images if it has any."""
+        if not urls:
+            return encode(text), None
+        with handler_lock_released():
+            return with_images(text, urls, self.image_processor(), self.settings, encode)
 
     def check_token_ids(self, field: str, token_ids: Iterable[int]) -> None:
         last = self.model_info.vocab_size - 1
@@ -214,6 +232,10 @@ class ApiHandler(ABC):
     def expect(self, prompt: str, requests: Sequence[Request], echoes: bool) -> list[Reply]:
         """Adds the replies to one prompt, which each repeat it if `echoes`."""
         model_info, first, request = self.served.model_info, len(self.replies), requests[0]
+        if request.images and request.adapter:  # which may have weights for the vision tower
+            raise RequestError("Images cannot be sent to an adapter. Merge it into its base model")
+        if request.images and request.prompt_logprobs:
+            raise RequestError("A prompt with images has no log-probabilities. Do not ask for them")
         repeated = reply_size.prompt_score_bytes(request)
         repeated += reply_size.text_bytes(prompt) if echoes else 0
         num_tokens = reply_size.expected_tokens(request, model_info.max_model_len)

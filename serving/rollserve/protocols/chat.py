@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import takewhile
 from typing import Any
 
@@ -10,7 +10,7 @@ from rollserve.api_formats import ErrorBody
 from rollserve.chat.formats import THOUGHT_ALIASES, THOUGHT_FORMATS
 from rollserve.chat.parser import Expected, Piece
 from rollserve.engine.tokenizer import Tokenizer
-from rollserve.engine.types import Grammar, TokenEvent
+from rollserve.engine.types import Grammar, PromptImages, TokenEvent
 from rollserve.errors import RequestError
 from rollserve.protocols.base import Reply, ServedModel
 from rollserve.protocols.openai import OpenAiBody, OpenAiHandler
@@ -40,11 +40,12 @@ class ChatBody(OpenAiBody, OffersTools, Conversation):
     def render(self, served: ServedModel) -> Rendered:
         return self.render_with(served, self.shown_tools() or None)
 
-    def prompt_tokens(self, rendered: Rendered) -> list[int]:
-        token_ids = self.encode(rendered.served, "messages", rendered.text)
-        if (sanitized := rendered.sanitized(token_ids)) != rendered.text:
-            return self.encode(rendered.served, "messages", sanitized)
-        return token_ids
+    def prompt_tokens(self, rendered: Rendered) -> tuple[list[int], PromptImages | None]:
+        encode = partial(self.encode, rendered.served, "messages")
+        token_ids = encode(rendered.text)
+        if (text := rendered.sanitized(token_ids)) == rendered.text and not rendered.image_urls:
+            return token_ids, None
+        return rendered.served.with_images(text, rendered.image_urls, encode)
 
 
 class ChatHandler(OpenAiHandler[ChatChoice]):
@@ -63,8 +64,12 @@ class ChatHandler(OpenAiHandler[ChatChoice]):
         rendered = self._rendered = parsed.render(self.served)
         use = self._use = parsed.tool_use(template := rendered.template)
         self._require_a_thought_parser()
+        if rendered.image_urls and body.get("mm_processor_kwargs"):
+            raise RequestError("mm_processor_kwargs is only a setting here. Leave it out")
+        token_ids, images = parsed.prompt_tokens(rendered)
         self.expect_replies(
-            [(rendered.text, parsed.prompt_tokens(rendered))],
+            [(rendered.text, token_ids)],
+            images=images,
             is_message=not parsed.continue_final_message,
             max_new_tokens=parsed.max_tokens,
             grammar=self._grammar(parsed),
@@ -86,7 +91,8 @@ class ChatHandler(OpenAiHandler[ChatChoice]):
             self._rendered.preamble(), len(prompt), self.body.add_special_tokens
         )
         same = (ours == its for ours, its in zip(preamble or (), prompt, strict=False))
-        return sum(takewhile(bool, same))
+        firsts = [start for start, _ in self.replies[0].request.image_digests]
+        return min([sum(takewhile(bool, same)), *firsts])
 
     def error(self, error: Exception) -> tuple[int, str, ErrorBody]:
         if isinstance(error, RequestError):

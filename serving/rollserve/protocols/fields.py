@@ -113,7 +113,7 @@ TABLE = (
         "it only tunes beam and contrastive search"),
     Fields("no effect", _VLLM, """
         media_io_kwargs mm_processor_kwargs mm_payload return_mm_kwargs""",
-        "it only concerns images and audio"),
+        "it only tunes how vLLM reads media. With an image, mm_processor_kwargs is refused"),
     Fields("no effect", _POOLING, "mm_processor_kwargs", "it only concerns images and audio"),
     Fields("no effect", _VLLM, "spaces_between_special_tokens", "none are ever added"),
     Fields("no effect", _GENERATING, """

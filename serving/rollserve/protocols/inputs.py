@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AliasChoices, Field
@@ -24,7 +25,7 @@ _BESIDE_PARAMETERS = (
     *IDENTITY_FIELDS,
 )
 # TGI's syntax for an image in a prompt. It fetches a URL only for a model that takes images.
-_IMAGE = re.compile(r"!\[\]\((data:image/)?")
+_IMAGE = re.compile(r"!\[\]\(([^()]*)\)")
 
 
 def _aliased(*names: str, default: Any = None) -> Any:
@@ -61,6 +62,7 @@ class InputsHandler(ApiHandler):
     parameters: GenerateParameters
     groups: list[list[Reply]]  # the replies to each prompt
     echoes_by_default = False
+    has_inline_images = False  # as in TGI
     api: Api
     default_keys: tuple[str, ...] = TOKEN_KEYS  # of the generation config
 
@@ -85,10 +87,15 @@ class InputsHandler(ApiHandler):
         check_lengths("parameters.min_new_tokens", least, "max_new_tokens", most)
         return given.with_defaults(self.served, self.default_keys, type(given))
 
-    def refuse_images(self, prompts: list[str]) -> None:
-        marks = (mark for prompt in prompts for mark in _IMAGE.finditer(prompt))
-        if any(mark[1] or self.served.model_info.takes_images for mark in marks):
-            raise RequestError("inputs has an image, as ![](...), and only text is supported")
+    def _take_images(self, prompt: str) -> tuple[str, list[str]]:
+        """Returns a prompt with a placeholder for each of its images, and their URLs."""
+        urls = _IMAGE.findall(prompt) if self.has_inline_images else []
+        if not any(
+            self.served.model_info.takes_images or u.startswith("data:image/") for u in urls
+        ):
+            return prompt, []
+        inline = self.served.image_processor().inline
+        return _IMAGE.sub(lambda _: inline, prompt), urls
 
     def expect_replies(
         self, prompts: list[str], adapters: list[str | None], sample: bool, logprobs: bool
@@ -113,8 +120,11 @@ class InputsHandler(ApiHandler):
         self.groups = []
         for prompt, adapter in zip(prompts, self.adapters_for(len(prompts), named), strict=True):
             name = f"inputs.{len(self.groups)}" if len(prompts) > 1 else "inputs"
-            token_ids = parameters.encode(self.served, name, self.prompt_for(prompt))
+            text, urls = self._take_images(self.prompt_for(prompt))
+            encode = partial(parameters.encode, self.served, name)
+            token_ids, images = self.served.with_images(text, urls, encode)
             fields |= {
+                "images": images,
                 "max_new_tokens": self.max_new_tokens(len(token_ids)),
                 "min_new_tokens": self.min_new_tokens(len(token_ids)),
                 "adapter": adapter,

@@ -53,8 +53,7 @@ class LmiHandler(InputsHandler):
         self.parameters = parameters = self.checked_parameters(body, parsed.parameters)
         self.is_list = isinstance(body["inputs"], list)
         self.tgi_compat = self.served.settings.tgi_compat and self.api_format == "rolling"
-        if self.tgi_compat:
-            self.refuse_images(parsed.inputs)
+        self.has_inline_images = self.tgi_compat
         self.wants_details = bool(
             (self.tgi_compat if parameters.details is None else parameters.details)
             or parameters.decoder_input_details

@@ -88,11 +88,14 @@ class CountTokensHandler(ApiHandler):
     def write_end(self) -> Iterator[bytes]:
         model_info, rendered = self.served.model_info, self._rendered
         limit = max(_MAX_COUNTED, model_info.max_model_len)
-        token_ids = model_info.tokenizer.encode(rendered.text, limit, framed=False)
-        if token_ids and (sanitized := rendered.sanitized(token_ids)) != rendered.text:
-            token_ids = model_info.tokenizer.encode(sanitized, limit, framed=False)
-        if token_ids is None:
-            raise RequestError(f"The messages should have at most {limit} tokens. Send fewer")
+
+        def encode(text: str) -> list[int]:
+            if (token_ids := model_info.tokenizer.encode(text, limit, framed=False)) is None:
+                raise RequestError(f"The messages should have at most {limit} tokens. Send fewer")
+            return token_ids
+
+        text = rendered.sanitized(encode(rendered.text))
+        token_ids, _ = self.served.with_images(text, rendered.image_urls, encode)
         yield framing.frame({"input_tokens": len(token_ids)}, framing.JSON)
 
 

@@ -15,30 +15,44 @@ def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class TextBlock(Schema):
-    type: Literal["text"]
-    text: str = ""
+class ImageSource(Schema):
+    type: Literal["base64", "url"] = "base64"
+    data: str = ""
+    url: str = ""
 
     def for_chat(self) -> dict[str, Any]:
+        url = self.url if self.type == "url" else f"data:;base64,{self.data}"
+        return {"type": "image_url", "image_url": url}
+
+
+class TextOrImage(Schema):
+    type: Literal["text", "image"]
+    text: str = ""
+    source: ImageSource = ImageSource()
+
+    def for_chat(self) -> dict[str, Any]:
+        if self.type == "image":
+            return self.source.for_chat()
         return {"type": "text", "text": self.text}
 
 
-_Texts = Annotated[
-    list[TextBlock], Field(fail_fast=True), BeforeValidator(_as_blocks, str | list[TextBlock])
+_Blocks = Annotated[
+    list[TextOrImage], Field(fail_fast=True), BeforeValidator(_as_blocks, str | list[TextOrImage])
 ]
 
 
 class ContentBlock(Schema):
-    """A text, a thought, a call or a call's result. Each has only some of the fields."""
+    """A text, an image, a thought, a call or its result. Each has only some of the fields."""
 
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str = ""
+    source: ImageSource = ImageSource()
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: dict[str, Any] = {}  # noqa: RUF012
     tool_use_id: str = ""
-    content: _Texts = []  # noqa: RUF012
+    content: _Blocks = []  # noqa: RUF012
     is_error: bool = False
 
 
@@ -65,6 +79,8 @@ class Turn(Schema):
                 )
             elif block.type == "thinking":
                 thoughts.append(block.thinking)
+            elif block.type == "image":
+                parts.append(block.source.for_chat())
             elif block.type == "text":
                 parts.append({"type": "text", "text": block.text})
         if parts or thoughts or calls or not self.content:
@@ -114,7 +130,7 @@ class CountedBody(Schema):
 
     model: str = ""
     messages: Annotated[list[Turn], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
-    system: _Texts = []  # noqa: RUF012
+    system: _Blocks = []  # noqa: RUF012
     tools: Annotated[list[AnthropicTool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []  # noqa: RUF012
     tool_choice: AnthropicChoice = AnthropicChoice()
     thinking: Thinking | None = None

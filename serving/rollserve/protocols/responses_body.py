@@ -20,11 +20,22 @@ def _as_items(given: Any) -> Any:
 
 
 class ResponsesPart(Schema):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"]
+    type: Literal[
+        "input_text",
+        "input_image",
+        "output_text",
+        "text",
+        "reasoning_text",
+        "summary_text",
+        "refusal",
+    ]
+    image_url: str = ""
     text: str = ""
     refusal: str = ""
 
     def for_chat(self) -> dict[str, Any]:
+        if self.type == "input_image":
+            return {"type": "image_url", "image_url": self.image_url}
         return {"type": "text", "text": self.text or self.refusal}
 
 

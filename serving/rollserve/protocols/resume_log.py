@@ -107,4 +107,5 @@ class ResumeLog:
 
 def _fingerprint(request: Request, model: str) -> int:
     adapter = request.adapter.digest if request.adapter else b""
-    return zlib.crc32(array("q", request.prompt).tobytes() + adapter + model.encode())
+    images = b"".join(digest for _, digest in request.image_digests)
+    return zlib.crc32(array("q", request.prompt).tobytes() + images + adapter + model.encode())

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
-from rollserve.chat.repairs import SYSTEM_ROLES
+from rollserve.chat.repairs import IMAGE_MARK, SYSTEM_ROLES
 from rollserve.chat.template import ChatTemplate, template_for
 from rollserve.engine.tokenizer import BREAK, Tokenizer
 from rollserve.errors import ChatTemplateError, RequestError
@@ -25,17 +25,19 @@ _THOUGHT_KEYS = ("reasoning", "reasoning_content", "thinking")  # each template 
 
 
 def _text_of(content: Any) -> Any:
-    """Joins a list of content parts as vLLM does, since a text model's template takes a string."""
+    """Joins a list of content parts as vLLM does. An image is its URL between two marks."""
     if not isinstance(content, list):
         return content
-    texts = []
+    pieces: list[str] = []
     for part in content:
         match part:
             case str(text) | {"type": "text", "text": str(text)} | {"refusal": str(text)}:
-                texts.append(text)
+                pieces += ["\n", text] if pieces and pieces[-1] != IMAGE_MARK else [text]
+            case {"image_url": {"url": str(url)} | str(url)}:
+                pieces += IMAGE_MARK, url, IMAGE_MARK
             case _:
-                raise ValueError('Input should have only parts of {"type": "text", "text": ...}')
-    return "\n".join(texts)
+                raise ValueError("Input should have only parts of the types text and image_url")
+    return "".join(pieces)
 
 
 def _as_text(arguments: Any) -> Any:
@@ -96,6 +98,7 @@ class Rendered:
     template: ChatTemplate
     arguments: dict[str, Any]
     text: str
+    image_urls: list[str]  # in the prompt's order
 
     def sanitized(self, token_ids: Iterable[int]) -> str:
         """Returns the text with the control tokens in untrusted messages made harmless.
@@ -157,13 +160,17 @@ class Conversation(Schema):
         add_generation_prompt = self.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not self.continue_final_message
+        messages = [message.normalized() for message in self.messages]
+        if urls := _take_images(messages):
+            served.image_processor()  # which raises, before a template can in other words
+            urls = [urls[number] for number in template.image_order(messages)]
         arguments: dict[str, Any] = self._variables(served) | {
-            "messages": [message.normalized() for message in self.messages],
+            "messages": messages,
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": self.continue_final_message,
         }
-        return Rendered(served, template, arguments, template.render(**arguments))
+        return Rendered(served, template, arguments, template.render(**arguments), urls)
 
     def _variables(self, served: ServedModel) -> dict[str, Any]:
         """Returns the template's variables other than the messages, with vLLM's precedence."""
@@ -176,6 +183,18 @@ class Conversation(Schema):
             **({"reasoning_effort": effort} if effort else {}),
             **({"documents": self.documents} if self.documents else {}),
         }
+
+
+def _take_images(messages: list[dict[str, Any]]) -> list[str]:
+    """Returns the images' URLs, and leaves each one's number in its place."""
+    urls: list[str] = []
+    for message in messages:
+        pieces = message["content"].split(IMAGE_MARK)
+        for index in range(1, len(pieces), 2):
+            urls.append(pieces[index])
+            pieces[index] = str(len(urls) - 1)
+        message["content"] = IMAGE_MARK.join(pieces)
+    return urls
 
 
 @lru_cache(maxsize=16)

@@ -51,6 +51,7 @@ class TgiBody(NamesAdapters, _MayStream):
 
 class TgiHandler(InputsHandler):
     api = "tgi"
+    has_inline_images = True
 
     def parse(self, body: dict[str, Any]) -> None:
         self._began = time.monotonic()
@@ -60,7 +61,6 @@ class TgiHandler(InputsHandler):
             self.stream_as(framing.SSE)  # before anything else can be refused
         parsed = TgiBody.parse(body)
         self.parameters = parameters = self.checked_parameters(body, parsed.parameters)
-        self.refuse_images([parsed.inputs])
         if (parameters.best_of or 1) > 1 and not parameters.samples:
             raise RequestError("best_of above 1 needs sampling. Set do_sample")
         if parameters.decoder_input_details and self.streams:
@@ -157,6 +157,8 @@ class TokenizeHandler(ApiHandler):
             chat = self._parameters = ChatBody.parse(body)
             self._rendered = chat.render(self.served)
             self._text = self._rendered.text
+            if self._rendered.image_urls:
+                raise RequestError("Images have no offsets. Use /v1/messages/count_tokens")
         else:
             parsed = TgiBody.parse(body)
             self._text, self._parameters = parsed.inputs, parsed.parameters

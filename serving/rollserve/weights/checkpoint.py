@@ -101,6 +101,11 @@ class Checkpoint:
     def takes_images(self) -> bool:
         return "vision_config" in self.config
 
+    @property
+    def has_image_processor(self) -> bool:
+        names = "preprocessor_config.json", "processor_config.json"
+        return self.takes_images and any((self.folder / name).exists() for name in names)
+
     @cached_property
     def quantization(self) -> dict[str, Any]:
         """The settings of the format that its matrices are in. Plain ones have none."""

@@ -24,7 +24,7 @@ class ModelLoader:
         self.block_index: int | None = None  # of the block that is being built
         self.caches: defaultdict[PagedCache, list[Cached]] = defaultdict(list)
         self._rope_lengths = rope_lengths
-        self._rotary_tables: dict[Rope, Rotary] = {}
+        self.rotary_tables: dict[Rope, Rotary] = {}
 
     @property
     def prefix(self) -> str:
@@ -55,9 +55,9 @@ class ModelLoader:
         return NormLayer(spec, self)
 
     def rotary(self, rope: Rope) -> Rotary:
-        if rope not in self._rotary_tables:
-            self._rotary_tables[rope] = rope.table(self._rope_lengths, self.ops.device)
-        return self._rotary_tables[rope]
+        if rope not in self.rotary_tables:
+            self.rotary_tables[rope] = rope.table(self._rope_lengths, self.ops.device)
+        return self.rotary_tables[rope]
 
     def register_cache(self, kind: PagedCache, op: Cached) -> None:
         self.caches[kind].append(op)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from rollserve.backends.native.image_inputs import ImageRows
 from rollserve.backends.native.layers.base import (
     EMBEDDING,
     HEAD,
@@ -57,8 +58,12 @@ class Embedding:
         own.tokens, own._lora = tokens or self.tokens, lora
         return own
 
-    def __call__(self, token_ids: Tensor, positions: Tensor) -> Rows:
+    def __call__(
+        self, token_ids: Tensor, positions: Tensor, images: ImageRows | None = None
+    ) -> Rows:
         spec, ops = self._spec, self._ops
+        if images:
+            token_ids = token_ids.index_fill(0, images.rows.long(), images.pad_token_id)
         x = self.tokens.embed(token_ids)
         if self._lora:
             x = self._lora.expand(self._lora.shrink.embed(token_ids), x)
@@ -66,6 +71,8 @@ class Embedding:
             x = self._projection(x)
         if spec.scale:
             x = ops.rows(ops.tensor(x) * spec.scale)
+        if images:
+            ops.scatter(ops.rows(images.embeddings), images.rows, x)
         if self._positions:
             learned = self._positions.embed(positions + spec.position_offset)
             x = ops.rows(ops.tensor(x) + ops.tensor(learned))
@@ -118,6 +125,7 @@ class Model:
             loader.block_index = index
             self.blocks.append(spec.blocks[index].build(loader))
             return_freed_memory()
+        self.mrope = next((pair for pair in loader.rotary_tables.items() if pair[0].axes), None)
         # The ops that have a cache, by its kind, in the order of the cache groups.
         self.caches = dict(sorted(loader.caches.items(), key=lambda pair: pair[0].is_recurrent))
 
@@ -128,21 +136,28 @@ class Model:
         lora: LoraDeltas,
         output_rows: Tensor,
         state_spans: Tensor | None = None,
+        images: ImageRows | None = None,
     ) -> Tensor:
         """Runs the tokens, caching their keys and values, and returns the output rows' logits.
 
         Ranks other than the first return none.
         """
-        x = self.embed(token_ids, next(iter(batches.values())).positions, lora)
+        x = self.embed(token_ids, next(iter(batches.values())).positions, lora, images)
         x = self.run_blocks(x, ForwardContext(self.ops, batches, lora, output_rows, state_spans))
         logits = self.logits(x)
         for head, rows in lora.of_output_rows().replacements(HEAD):
             logits[rows] = head(self.ops.select(x, rows))
         return logits
 
-    def embed(self, token_ids: Tensor, positions: Tensor, lora: LoraDeltas | None = None) -> Rows:
+    def embed(
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        lora: LoraDeltas | None = None,
+        images: ImageRows | None = None,
+    ) -> Rows:
         if self.embedding:
-            x = self.embedding(token_ids, positions)
+            x = self.embedding(token_ids, positions, images)
             for embedding, rows in lora.replacements(EMBEDDING) if lora else ():
                 self.ops.scatter(embedding(token_ids[rows], positions[rows]), rows, x)
         else:

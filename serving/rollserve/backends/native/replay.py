@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from rollserve.backends.native.image_inputs import ImageRows
 from rollserve.backends.native.layers.base import ForwardContext
 from rollserve.backends.native.lora import LoraBatch
 from rollserve.backends.native.model import Model
@@ -35,6 +36,7 @@ class RecordedSteps:
         batches: Mapping[PagedCache, Batch],
         output_rows: Tensor,
         state_spans: Tensor | None,
+        images: ImageRows | None,
     ) -> Tensor:
         context = ForwardContext(self._ops, batches, self._no_lora, output_rows, state_spans)
         shapes = tuple(tensor.shape for tensor in _inputs_of(context))
@@ -42,7 +44,7 @@ class RecordedSteps:
             small = [key for key, step in self._steps.items() if step.is_small]
             self._steps = {key: self._steps[key] for key in small[1 - _MAX_KEPT :]}
             self._steps[shapes] = _RecordedStep(self._model, self._ops, context)
-        return self._steps[shapes].run(token_ids, context)
+        return self._steps[shapes].run(token_ids, context, images)
 
 
 class _RecordedStep:
@@ -57,12 +59,13 @@ class _RecordedStep:
         self._embedded = ops.rows(torch.empty(num_tokens, model.spec.embedded_size))
         self._replay = ops.record(lambda: model.run_blocks(self._embedded, context))
 
-    def run(self, token_ids: Tensor, context: ForwardContext) -> Tensor:
+    def run(self, token_ids: Tensor, context: ForwardContext, images: ImageRows | None) -> Tensor:
         """Returns the logits. The embedding and the head, which may use torch, run eagerly."""
         model = self._model
         for recorded, new in zip(self._inputs, _inputs_of(context), strict=True):
             recorded.copy_(new)
-        embedded = model.embed(token_ids, next(iter(context.batches.values())).positions)
+        positions = next(iter(context.batches.values())).positions
+        embedded = model.embed(token_ids, positions, images=images)
         model.ops.scatter(embedded, self._all_rows, self._embedded)
         return model.logits(self._replay())
 

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from rollserve.backends.native.graphs import FillPending, StepGraphs, StepLimits
+from rollserve.backends.native.image_inputs import apply_mrope, image_rows
 from rollserve.backends.native.lora import Lora, LoraBatch
 from rollserve.backends.native.model import Model
 from rollserve.backends.native.replay import RecordedSteps
 from rollserve.backends.native.state_spans import StateTracker
 from rollserve.backends.peft import read_adapter
 from rollserve.backends.step_inputs import StepInputs
+from rollserve.backends.transformers.tower import EncodedImages
 from rollserve.engine.runner import RECURRENT, CacheGroup, Logits, PagedCache, StepPlan
 from rollserve.kernels.base import BLOCK_SIZE
 from rollserve.kernels.cpu import host
@@ -43,6 +45,7 @@ class NativeRunner:
         self.cache_groups: list[CacheGroup] = []
         self.long_rope_after = model.long_rope_after
         self.adapters: WeakValueDictionary[bytes, Lora] = WeakValueDictionary()
+        self.images: dict[str, EncodedImages] = {}
 
     @property
     def bytes_per_block(self) -> dict[PagedCache, int]:
@@ -102,15 +105,19 @@ class NativeRunner:
         )
         if fill_pending:
             fill_pending(tokens)
+        images = image_rows(plan, self.images) if self.images else None
+        if self.images and model.mrope:
+            for batch in inputs.batches.values():
+                apply_mrope(plan, self.images, batch.rope_rows, *model.mrope)
         batches = {kind: batch.to(model.ops.device) for kind, batch in inputs.batches.items()}
         state_spans = self._states.spans_of(plan) if self._states else None
         try:
             # LoRA's ops differ from step to step, and an all-reduce is not among the kernels.
             if isinstance(model.ops, CpuOps) and not adapters and model.shard.tp_size == 1:
                 self._recorded = self._recorded or RecordedSteps(model, model.ops)
-                return self._recorded.run(tokens, batches, rows, state_spans)
+                return self._recorded.run(tokens, batches, rows, state_spans, images)
             lora = LoraBatch(adapters, model.ops, inputs.output_rows.tolist())
-            return model(tokens, batches, lora, rows, state_spans)
+            return model(tokens, batches, lora, rows, state_spans, images)
         except BaseException:
             model.ops.discard()  # or the next step would begin with half of this one
             raise

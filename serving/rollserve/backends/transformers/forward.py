@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rollserve.backends.transformers.compat import CACHE_NAMES, cache_offset
+from rollserve.backends.transformers.tower import EncodedImages
 from rollserve.errors import UnsupportedModelError
 
 
@@ -80,10 +81,12 @@ class Forward:
         num_cached: int,
         padding: Padding | None = None,
         keep: int = 1,
+        offsets: Sequence[int] = (),
     ) -> tuple[Tensor, State]:
         """Runs new tokens on top of a cache, and returns their logits and the new state.
 
         The logits are [rows, keep, vocabulary]. With no `padding`, the model works out positions.
+        Each row's are moved by its one of `offsets`, as M-RoPE's are after an image.
         """
         if self._cache_name is None:
             raise UnsupportedModelError("its forward takes no cache")
@@ -105,8 +108,24 @@ class Forward:
             if padding.target is not None:
                 positions = padding.target.cumsum(1)[:, num_cached:] - 1
                 arguments[f"{self._target}position_ids"] = positions
+        if any(offsets):
+            usual = arguments.get("position_ids", arguments["cache_position"])
+            arguments["position_ids"] = usual + self._tensor([list(offsets)]).t()
+        return self._logits_and_state(self._call(arguments, use_cache=True, keep=keep), keep)
 
-        output = self._call(arguments, use_cache=True, keep=keep)
+    def with_images(self, prompt: list[int], images: EncodedImages) -> tuple[Tensor, State]:
+        """Runs a whole prompt, as `cached` would. The tower has run already, on another thread."""
+        base, token_ids = self.model.base_model, self._tensor([prompt])
+        arguments = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
+        arguments |= {"pixel_values": torch.empty(0), **images.arguments}
+        base.get_image_features = lambda *_, **__: images.output
+        try:
+            return self._logits_and_state(self._call(arguments, use_cache=True, keep=1), 1)
+        finally:
+            del base.get_image_features
+            base.rope_deltas = None  # which Qwen's models would add to the next call's positions
+
+    def _logits_and_state(self, output: Any, keep: int) -> tuple[Tensor, State]:
         caches = (getattr(output, name, None) for name in CACHE_NAMES)
         cache = next((found for found in caches if found is not None), None)
         if cache is None:

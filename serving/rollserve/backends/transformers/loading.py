@@ -43,6 +43,7 @@ def load_library_class(
     reference_config: ReferenceConfig,
     dtype: torch.dtype,
     device: torch.device,
+    with_images: bool = False,
 ) -> Loaded:
     """Loads transformers' class. Raises UnsupportedModelError unless the tensors match it."""
     compat.forbid_hub_kernels()
@@ -53,7 +54,7 @@ def load_library_class(
         if for_seq2seq
         else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     )
-    if type(config) not in classes and not config.is_encoder_decoder:
+    if (with_images or type(config) not in classes) and not config.is_encoder_decoder:
         classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING  # which take text alone too
     if type(config) not in classes:
         raise UnsupportedModelError(f"a {config.model_type} model does not generate text")

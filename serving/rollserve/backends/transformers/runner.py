@@ -19,6 +19,7 @@ from torch import Tensor
 from rollserve.backends.transformers.forward import Forward, Padding, State
 from rollserve.backends.transformers.layout import Layout, Sizes, leaves, probe
 from rollserve.backends.transformers.lora import Adapters, Lora
+from rollserve.backends.transformers.tower import EncodedImages
 from rollserve.engine.runner import CacheGroup, Chunk, Logits, PagedCache, StepPlan
 
 Batching = Literal["merged", "one by one", "uncached"]
@@ -47,6 +48,7 @@ class _Sequence:
     num_cached: int = 0  # of the target
     cache: _Cache | None = None
     row: int = 0
+    images: EncodedImages | None = None
     logits: Tensor = field(init=False)  # of its last few tokens
 
     @property
@@ -74,6 +76,7 @@ class TransformersRunner:
         self._layout = Layout(forward, token_id) if batching == "merged" else None
         self._vocab_size = vocab_size
         self._sequences: dict[str, _Sequence] = {}
+        self.images: dict[str, EncodedImages] = {}
         # Each counts twice: for padding, and for the copy that a merge makes.
         fixed, per_token = _cache_bytes(forward, token_id) if self._cached else (0, 0)
         self.bytes_per_block = {PagedCache(): max(1, 2 * per_token * self.block_size)}
@@ -109,7 +112,10 @@ class TransformersRunner:
 
     def _run_alone(self, chunk: Chunk, sequence: _Sequence) -> None:
         keep, short = chunk.num_logits, self.long_rope_after or 0
-        if chunk.long_rope and chunk.end <= short:
+        if sequence.images and not sequence.cache:
+            if chunk.samples:  # and not before, as an image's tokens may attend to each other
+                self._read_images(sequence, sequence.images, chunk.prompt_length, keep)
+        elif chunk.long_rope and chunk.end <= short:
             # Cached now, these tokens would get the short factors. They wait for a later chunk.
             if keep:
                 sequence.logits = self._forward.beginning_of(short + 1, sequence.target, keep)
@@ -118,10 +124,23 @@ class TransformersRunner:
         elif keep:
             sequence.logits = self._forward.uncached(sequence.source, sequence.target, keep)
 
+    def _read_images(
+        self, sequence: _Sequence, images: EncodedImages, prompt_length: int, keep: int
+    ) -> None:
+        """Runs a prompt that has images, and then any reply that was preempted or resumed."""
+        logits, state = self._forward.with_images(sequence.target[:prompt_length], images)
+        sequence.cache, sequence.logits = _Cache(state, 1, prompt_length), logits[0]
+        sequence.num_cached, whole = prompt_length, sequence.target
+        step = len(whole) if self.reads_in_chunks else 1
+        while sequence.num_cached < len(whole):
+            sequence.target = whole[: sequence.num_cached + step]
+            self._advance([sequence], None, keep)
+
     def _extend(self, chunk: Chunk) -> _Sequence:
         """Appends a chunk's tokens to its sequence, which starts afresh at position 0."""
         sequence = self._sequences[chunk.sequence_id] if chunk.start else _Sequence()
         sequence.token_ids += chunk.token_ids
+        sequence.images = self.images.get(chunk.sequence_id)
         sequence.source, sequence.target = self._forward.split(
             sequence.token_ids, chunk.prompt_length
         )
@@ -133,7 +152,8 @@ class TransformersRunner:
         state, width = (old.state, old.width) if old else (None, 0)
         targets = [sequence.target[sequence.num_cached :] for sequence in batch]
         sources = [sequence.source for sequence in batch]
-        logits, state = self._forward.cached(sources, targets, state, width, padding, keep)
+        offsets = [sequence.images.mrope_offset if sequence.images else 0 for sequence in batch]
+        logits, state = self._forward.cached(sources, targets, state, width, padding, keep, offsets)
         cache = _Cache(state, len(batch), width + len(targets[0]))
         for sequence, row in zip(batch, logits, strict=True):
             sequence.cache, sequence.logits, sequence.num_cached = cache, row, len(sequence.target)

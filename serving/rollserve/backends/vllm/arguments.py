@@ -49,8 +49,16 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, model_dir: Path
     # vLLM finds a quantised checkpoint's format by itself, and with it the fastest kernels.
     if settings.quantize in QUANTIZATION_METHODS and not (settings.bits or checkpoint.quantized_by):
         arguments["quantization"] = settings.quantize
-    # Requests have no images, but an adapter may have weights for the tower.
-    if checkpoint.takes_images and not settings.lora:
+    if checkpoint.has_image_processor and settings.max_images:
+        limits = json.loads(settings.limit_mm_per_prompt)
+        arguments |= {
+            "limit_mm_per_prompt": {"image": settings.max_images}
+            | limits
+            | {"video": 0, "audio": 0},
+            "mm_processor_kwargs": json.loads(settings.mm_processor_kwargs) or None,
+            "mm_processor_cache_gb": 0,  # with which a request that is sent twice could miss
+        }
+    elif checkpoint.takes_images and not settings.lora:  # an adapter may have the tower's weights
         arguments["language_model_only"] = True
     return arguments
 

@@ -4,6 +4,7 @@ This leaves out vLLM's `LLMEngine`, whose work for each token would repeat ours.
 """
 
 import os
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from queue import Empty
@@ -21,7 +22,9 @@ from vllm.v1.executor import Executor
 from rollserve.backends.vllm import masks, processors
 from rollserve.backends.vllm.environment import scratch
 from rollserve.engine.grammar import Vocabulary
-from rollserve.errors import UnsupportedModelError
+from rollserve.engine.types import Request
+from rollserve.errors import RequestError, UnsupportedModelError
+from rollserve.images.decode import decode_image
 
 _SECONDS_BETWEEN_CHECKS = 0.25
 
@@ -58,7 +61,7 @@ class Core:
 
         if config.speculative_config:  # it would blame a draft's NaN on other requests
             os.environ["VLLM_COMPUTE_NANS_IN_LOGITS"] = "0"
-        renderer = renderer_from_config(config)
+        renderer = self._renderer = renderer_from_config(config)
         self._inputs = InputProcessor(config, renderer)
         self.client = EngineCoreClient.make_client(
             multiprocess_mode=True,
@@ -68,6 +71,17 @@ class Core:
             log_stats=True,
             renderer=renderer,
         )
+
+    def process_images(self, request: Request) -> dict[str, Any]:
+        """Returns vLLM's prompt, with pixels from its own processor. Any one thread may call it."""
+        assert request.images
+        pictures = [decode_image(image.data) for image in request.images.images]
+        prompt = {"prompt_token_ids": list(request.images.unexpanded)}
+        try:
+            with_pictures = prompt | {"multi_modal_data": {"image": pictures}}
+            return dict(self._renderer.process_for_engine(with_pictures, time.time()))
+        except ValueError as error:
+            raise RequestError(f"vLLM refuses its images: {error}") from None
 
     def make_request(self, name: str, prompt: Mapping[str, Any], params: Any, **fields: Any) -> Any:
         """Returns a request for the core. Raises whatever vLLM has against it."""

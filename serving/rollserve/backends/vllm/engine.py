@@ -58,11 +58,11 @@ class VllmEngine(ThreadedEngine):
         self._stats = EngineStats(blocks=num_blocks)
         self._is_open = True
         # The core compiles a grammar, once for all the requests that get the same key here.
-        super().__init__("rollserve-vllm", build_matcher=lambda source: uuid4().hex)
+        super().__init__("rollserve-vllm", lambda source: uuid4().hex, core.process_images, {})
         threading.Thread(target=self._listen, name="rollserve-vllm-steps", daemon=True).start()
 
     def stats(self) -> EngineStats:
-        waiting = self._stats.waiting + self._places.num_waiting
+        waiting = self._stats.waiting + self._places.num_waiting + len(self._images)
         return structs.replace(self._stats, waiting=waiting, step_began=self._step_began)
 
     def close(self) -> None:
@@ -130,7 +130,10 @@ class VllmEngine(ThreadedEngine):
         if tokens:
             request = replace(request, generated=() if replayed else tokens, prompt_logprobs=False)
         name = uuid4().hex  # a new one, as outputs under its last may still be on their way
-        theirs = core_request(self._core, name, request, replayed, sequence.matcher_key, priority)
+        seen = self._images.encoded.get(request.id)
+        theirs = core_request(
+            self._core, name, request, replayed, sequence.matcher_key, priority, seen
+        )
         monitor.reach(request.caller, "scheduled", request.id)  # as far as we can tell
         self._core.client.add_request(theirs)
         sequence.core_id, sequence.priority, sequence.num_to_skip = name, priority, len(replayed)

@@ -41,9 +41,11 @@ def core_request(
     replayed: Sequence[int],
     matcher_key: str,
     priority: int,
+    with_images: dict[str, Any] | None,
 ) -> Any:
     """Returns vLLM's request. Its prompt ends with `generated`, and its reply begins `replayed`."""
-    prompt = {"type": "token", "prompt_token_ids": [*request.prompt, *request.generated]}
+    prompt = dict(with_images or {"type": "token", "prompt_token_ids": request.prompt})
+    prompt["prompt_token_ids"] = [*prompt["prompt_token_ids"], *request.generated]
     if request.salt.owner:  # its salt begins at the first token
         prompt["cache_salt"] = request.salt.owner.hex()
     adapter, is_masked = request.adapter, bool(replayed) or _needs_a_mask(request)
@@ -79,7 +81,12 @@ def _for_a_mask(request: Request) -> Request:
     """Returns the request without what a `TokenMask` never reads."""
     reads_prompt = request.rules.bad_words or request.sampling.no_repeat_ngram_size
     prompt = list(request.prompt) if reads_prompt else ()
-    unread: dict[str, Any] = {"adapter": None, "stop_strings": (), "kept_stop_strings": ()}
+    unread: dict[str, Any] = {
+        "adapter": None,
+        "images": None,
+        "stop_strings": (),
+        "kept_stop_strings": (),
+    }
     return replace(request, prompt=prompt, salt=NO_SALT, **unread)
 
 

@@ -154,7 +154,7 @@ class TransformersBackend:
             raise UnsupportedModelError(f"it differs from its family, and {own_code}")
         try:
             loaded = load_library_class(
-                context.checkpoint, reference_config_of(config), dtype, device
+                context.checkpoint, reference_config_of(config), dtype, device, context.wants_images
             )
             if name:
                 _require_same_architecture(config, loaded)

@@ -14,10 +14,18 @@ from rollserve.backends.native.families.llama import (
 from rollserve.backends.native.families.moe import STACKS, expert_mlp
 from rollserve.backends.native.layers.base import LayerSpec
 from rollserve.backends.native.layers.experts import ExpertsSpec
+from rollserve.backends.native.layers.positions import Rope
 from rollserve.backends.native.layers.recurrent import DeltaNetSpec
 from rollserve.backends.native.spec import ModelSpec
 from rollserve.backends.native.tensor_names import Layouts
 from rollserve.kernels.base import Routing
+
+
+def _with_axes(rope: Rope, config: Config) -> Rope:
+    """Returns interleaved M-RoPE: pairs follow time, row and column in turn, and the last time."""
+    own = config.section("rope_scaling", "rope_parameters")
+    sizes, pairs = own.get("mrope_section", default=[11, 11, 10]), range(rope.dim // 2)
+    return replace(rope, axes=tuple(i % 3 if i < 3 * sizes[i % 3] else 0 for i in pairs))
 
 
 def _model(config: Config, mlp: LayerSpec) -> ModelSpec:
@@ -26,8 +34,9 @@ def _model(config: Config, mlp: LayerSpec) -> ModelSpec:
     config.require("attn_output_gate", True)
     config.require("mlp_only_layers", [])
     norm = replace(llama_norm(config), kind="rms_plus_one")
-    # With text alone, the three positions of M-RoPE are equal, and it is ordinary RoPE.
     attention = replace(llama_attention(config, rotary_share=0.25), is_gated=True)
+    assert attention.rope
+    attention = replace(attention, rope=_with_axes(attention.rope, config))
     mixers = {
         "full_attention": with_qk_norms(attention, norm),
         "linear_attention": DeltaNetSpec(

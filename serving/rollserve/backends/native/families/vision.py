@@ -1,6 +1,8 @@
-"""The text halves of checkpoints that also see or hear. Their towers are not loaded."""
+"""The text halves of checkpoints that also see or hear. transformers runs their towers."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from rollserve.backends.native.families import deepseek, gemma, gemma4, llama, llama4, qwen3_5
 from rollserve.backends.native.families.base import Config, Family
@@ -13,6 +15,7 @@ _TEXT_FAMILIES: dict[str, Family] = {
 }
 _WRAPPERS = (
     ("model.language_model.", "model."),
+    ("model.text_model.", "model."),
     ("language_model.model.blocks.", "model.layers."),  # as transformers saves Kimi K2.5
     ("language_model.model.", "model."),
     ("language_model.", ""),
@@ -23,6 +26,7 @@ _TOWERS = (
     "vision_model.",
     "multi_modal_projector.",
     "mm_projector.",
+    "connector.",
     "audio_tower.",
     "embed_vision.",
     "embed_audio.",
@@ -54,9 +58,20 @@ def _text_half(
     return Family(name, architectures, describe, text_config=text_config)
 
 
+def takes_embeddings_alone(config: Mapping[str, Any]) -> bool:
+    """Whether this family's images need only embeddings and M-RoPE, which our decoder has.
+
+    In Gemma 3, and the larger of Gemma 4, an image's tokens also attend to later ones.
+    """
+    if config.get("model_type") == "gemma4":
+        return not config["text_config"].get("use_bidirectional_attention")
+    return config.get("model_type") in ("idefics3", "mistral3", "qwen3_5", "qwen3_5_moe")
+
+
 FAMILIES = (
     _text_half("gemma3", ("Gemma3ForConditionalGeneration",), "gemma3_text", tied=True),
     _text_half("gemma4", ("Gemma4ForConditionalGeneration",), "gemma4_text", tied=True),
+    _text_half("idefics3", ("Idefics3ForConditionalGeneration",), "llama"),
     _text_half(
         "kimi_k25",
         ("Kimi_K25ForConditionalGeneration", "KimiK25ForConditionalGeneration"),

@@ -14,6 +14,7 @@ from torch import Tensor
 from rollserve.kernels.base import Rotary
 
 _POSITIONS_AT_ONCE = 2**16  # Llama 4 Scout has ten million
+MROPE_SPARE_ROWS = 2**16  # at the end of its table, for the tokens of one step
 
 
 class Scaling(Protocol):
@@ -30,6 +31,7 @@ class Rope:
     scaling: Scaling | None = None
     amplitude: float = 1.0
     interleaved: bool = False
+    axes: tuple[int, ...] = ()  # for M-RoPE: by which of a token's three positions each pair turns
 
     def periods(self, base: float | None = None) -> Tensor:
         """Positions per radian, before any scaling."""
@@ -38,8 +40,9 @@ class Rope:
     def table(self, lengths: Sequence[int], device: torch.device) -> Rotary:
         """The cosines and sines for a context of each of these lengths, one after another."""
         scaling = self.scaling or LinearScaling(1)
-        cos_sin = torch.empty(sum(lengths), 2, (self.dim + 1) // 2)
-        for length, table in zip(lengths, cos_sin.split(list(lengths)), strict=True):
+        num_spare = MROPE_SPARE_ROWS if self.axes else 0
+        cos_sin = torch.empty(sum(lengths) + num_spare, 2, (self.dim + 1) // 2)
+        for length, table in zip(lengths, cos_sin.split([*lengths, num_spare]), strict=False):
             frequencies = scaling.frequencies(self, length)
             for positions in torch.arange(length).split(_POSITIONS_AT_ONCE):
                 angles = torch.outer(positions.float(), frequencies)

@@ -1,0 +1,1 @@
+"""The images in a request: getting their bytes, decoding them, and their place in a prompt."""
