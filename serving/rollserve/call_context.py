@@ -53,6 +53,7 @@ class CallContext:
         self.resume: ResumeState | None = None  # None if no other worker may take the call over
         self.cause: Cause | None = None  # of a failure that came after the status was sent
         self.holds_lock = False
+        self.holds_parse_slot = False
         self.cancelled = False
         self.is_built_in = False  # no `handle` of the user's is under way
         self._handler_lock = handler_lock
@@ -130,7 +131,25 @@ def handler_lock_released() -> Iterator[None]:
     with context.waiting(lambda: None), _LARGE_PARSES:
         if context.cancelled:
             raise CancelledError
+        context.holds_parse_slot = True
+        try:
+            yield
+        finally:
+            context.holds_parse_slot = False
+
+
+@contextmanager
+def parse_slot_released() -> Iterator[None]:
+    """Within `handler_lock_released`, lets another large body be parsed while this one waits."""
+    context = current_call.get()
+    if context is None or not context.holds_parse_slot:
         yield
+        return
+    _LARGE_PARSES.release()
+    try:
+        yield
+    finally:
+        _LARGE_PARSES.acquire()
 
 
 @contextmanager

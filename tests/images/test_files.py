@@ -2,19 +2,27 @@
 
 import base64
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from rollserve import call_context
 from rollserve.errors import RequestError
 from rollserve.images import decode, source
 from tests.images.families import picture, saved
+from tests.support.server import wait_for
 
 # Flat quarters, which JPEG keeps.
 COLOURS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [255, 255, 255]]], np.uint8)
 UPRIGHT = Image.fromarray(COLOURS).resize((96, 64), Image.Resampling.NEAREST)
+
+
+def read(url, hosts, seconds=60):
+    return source.read_image(url, hosts, time.monotonic() + seconds)
 
 
 def on_its_side():
@@ -40,8 +48,9 @@ def transparent():
         saved(transparent(), "WEBP", lossless=True),
         saved(transparent(), "GIF"),
         saved(UPRIGHT, "BMP"),
+        saved(UPRIGHT, exif=b"Exif\0\0damaged"),
     ],
-    ids=["EXIF", "CMYK", "progressive", "MPO", "PNG", "WebP", "GIF", "BMP"],
+    ids=["EXIF", "CMYK", "progressive", "MPO", "PNG", "WebP", "GIF", "BMP", "damaged EXIF"],
 )
 def test_it_is_what_a_viewer_shows(data):
     image = decode.decode_image(data)
@@ -72,9 +81,7 @@ def test_a_file_that_is_refused(data, reason):
 @pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes, base64.urlsafe_b64encode])
 def test_each_kind_of_base64(encode):
     data = bytes(range(256))
-    assert (
-        source.read_image(f"data:image/png;base64,{encode(data).decode().rstrip('=')}", ()) == data
-    )
+    assert read(f"data:image/png;base64,{encode(data).decode().rstrip('=')}", ()) == data
 
 
 @pytest.fixture
@@ -83,6 +90,10 @@ def host():
         def do_GET(self):
             server.asked.append(self.path)
             self.send_response(302 if self.path == "/moved" else 200)
+            for _ in range(600 * (self.path == "/slow")):  # until its client has gone
+                self.flush_headers()
+                self.send_header("More", "soon")
+                time.sleep(0.1)
             self.send_header("Location", "/picture")
             self.end_headers()
             self.wfile.write(b"picture")
@@ -102,12 +113,30 @@ def test_a_url_is_fetched_only_from_a_listed_host(host, tmp_path, monkeypatch):
         (f"file://127.0.0.1{file}", ["127.0.0.1"]),
         (str(file), ["127.0.0.1"]),
     ):
-        with pytest.raises(RequestError, match="allowed_media_domains"):
-            source.read_image(url, hosts)
+        with pytest.raises(RequestError, match=r"allowed_media_domains|no data or HTTP URL"):
+            read(url, hosts)
     with pytest.raises(RequestError, match="status 302"):
-        source.read_image(f"{host.url}/moved", ["127.0.0.1"])
+        read(f"{host.url}/moved", ["127.0.0.1"])
     assert host.asked == ["/moved"]
-    assert source.read_image(f"{host.url}/picture", ["127.0.0.1"]) == b"picture"
+    assert read(f"{host.url}/picture", ["127.0.0.1"]) == b"picture"
     monkeypatch.setattr(source, "MAX_IMAGE_BYTES", 6)
     with pytest.raises(RequestError, match="Send a smaller one"):
-        source.read_image(f"{host.url}/picture", ["127.0.0.1"])
+        read(f"{host.url}/picture", ["127.0.0.1"])
+
+
+def test_a_host_that_never_finishes_is_cut_off_and_holds_no_parse_slot(host):
+    context = call_context.CallContext(call_context.HandlerLock())
+    context.is_built_in = True
+
+    def fetch():
+        call_context.current_call.set(context)
+        context.acquire_lock()
+        with call_context.handler_lock_released():
+            read(f"{host.url}/slow", ["127.0.0.1"], seconds=2)
+
+    with ThreadPoolExecutor() as pool:
+        fetching = pool.submit(fetch)
+        wait_for(lambda: host.asked)
+        assert call_context._LARGE_PARSES._value == 2
+        assert "was not fetched within" in str(fetching.exception(30))
+    assert call_context._LARGE_PARSES._value == 2

@@ -2,11 +2,14 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 import transformers
 
 from rollserve.backends.transformers import tower
+from rollserve.engine.image_queue import ImageQueue
+from rollserve.engine.types import Request
 from tests.faults.test_resume_log import assert_resumes_anywhere, attempt
 from tests.images.families import VisionOracle, asking, picture, url_of
 from tests.support.proving import ask, engine_for, responder_for
@@ -50,6 +53,7 @@ def test_each_api_has_its_own_way_to_send_one(started, oracle):
     body = {"inputs": f"[user]![]({url})What?[assistant]", "parameters": parameters}
     details = post(started, body, "/generate").json()["details"]
     assert [token["id"] for token in details["tokens"]] == tokens
+    assert post(started, body, "/invocations").json()["generated_text"] == text
 
 
 def test_only_the_same_image_hits_the_prefix_cache(started):
@@ -103,8 +107,33 @@ def test_a_bad_request(started, fields, reason):
     assert (reply.status_code, reason in reply.text) == (400, True), reply.text
 
 
-def test_a_user_who_writes_the_placeholder_gets_no_image(started):
-    assert post(started, GREEDY | {"messages": asking("<|image_pad|>", RED)}).status_code == 200
+@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+def test_a_placeholder_that_is_written_out_is_text(started, role):
+    messages = [{"role": role, "content": "<|image_pad|>"}, *asking(RED)]
+    assert post(started, GREEDY | {"messages": messages}).status_code == 200
+
+
+def test_the_towers_outputs_are_not_shared_among_callers(started, monkeypatch):
+    encoded, real = [], tower.LibraryImageProcessor.inputs
+
+    def counting(self, data):
+        encoded.append(threading.current_thread().name == "rollserve-images")
+        return real(self, data)
+
+    monkeypatch.setattr(tower.LibraryImageProcessor, "inputs", counting)
+    for user in ("ann", "bo", "ann"):
+        post(started, GREEDY | {"messages": asking(picture(9)), "user": user})
+    assert sum(encoded) == 2
+
+
+def test_a_wide_group_keeps_no_other_out_of_the_queue():
+    done = SimpleQueue()
+    queue = ImageQueue(lambda request: object(), lambda *both: done.put(both), {}, batch_size=2)
+    for number, caller in enumerate("aaaabcd"):
+        queue.add(Request([0], 1, images=[number], id=f"{caller}{number}", caller=caller))
+    for _ in range(4):
+        queue.finish(*done.get(timeout=60))
+    assert (list(queue.encoded), len(queue)) == (["a0", "b4", "c5", "d6"], 3)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,9 @@ def load_vision(context: LoadContext, proved: Proved) -> Vision:
             return Vision(processor)
         _require_an_image_runner(context, proved)
         memory.require_memory(tower_bytes(checkpoint), context.hardware.device)
-        return Vision(processor, Tower(checkpoint, processor))
+        return Vision(
+            processor, Tower(checkpoint, processor, context.settings.enable_prefix_caching)
+        )
     except Exception as error:
         return _refused(context, error)
 

@@ -104,7 +104,11 @@ class RollingEngine(ThreadedEngine):
         vocabulary = partial(Vocabulary.of, model.tokenizer, model.vocab_size, model.eos_token_ids)
         images = runner.images if isinstance(runner, ImageRunner) else {}
         super().__init__(
-            "rollserve-engine", MatcherBuilder(vocabulary).build, encode_images, images
+            "rollserve-engine",
+            MatcherBuilder(vocabulary).build,
+            encode_images,
+            images,
+            scheduler.config.max_batch_size,
         )
 
     def stats(self) -> EngineStats:

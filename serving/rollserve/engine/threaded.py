@@ -27,12 +27,14 @@ class ThreadedEngine(ABC):
         build_matcher: Callable[[str], Any],
         encode_images: EncodeImages,
         encoded_images: dict[str, Any],
+        batch_size: int,
     ) -> None:
         """Starts the thread, so call it last."""
         self._images = ImageQueue(
             encode_images,
             lambda *done: self._commands.put(partial(self._receive_encoded, *done)),
             encoded_images,
+            batch_size,
         )
         self._grammars = GrammarQueue(
             build_matcher, lambda *ready: self._commands.put(partial(self._admit_compiled, *ready))

@@ -1,6 +1,7 @@
 """Decodes an image file into the picture that a viewer would show."""
 
 import io
+from contextlib import suppress
 
 from PIL import Image, ImageOps
 
@@ -25,7 +26,9 @@ def decode_image(data: bytes) -> Image.Image:
 
 
 def _as_shown(image: Image.Image) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()
+    with suppress(Exception):  # a viewer shows a picture whose EXIF is damaged
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         image = image.point(lambda value: value / 257)
     if image.has_transparency_data:

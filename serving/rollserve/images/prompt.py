@@ -1,12 +1,13 @@
 """Puts a request's images into its prompt, each as the run of tokens that the model expects."""
 
 import hashlib
+import time
 from collections.abc import Callable, Sequence
 
 from rollserve.config.settings import Settings
 from rollserve.engine.types import ImageProcessor, PromptImage, PromptImages
 from rollserve.errors import RequestError
-from rollserve.images.source import read_image
+from rollserve.images.source import FETCH_SECONDS, read_image
 
 
 def with_images(
@@ -25,13 +26,17 @@ def with_images(
     expanded, *following = text.split(processor.placeholder)
     if len(following) != len(urls):
         raise RequestError(
-            f"The prompt has {processor.placeholder} {len(following)} times, for {len(urls)} "
-            "images. Put images in the user's messages, and do not write that token yourself"
+            f"The prompt should have {processor.placeholder} once for each image, which is "
+            f"{len(urls)}; got {len(following)}. A chat template may take images only from the user"
         )
-    files, counts = [], []
+    files, counts, fetch_seconds = [], [], float(FETCH_SECONDS)
     for number, (url, after) in enumerate(zip(urls, following, strict=True), 1):
         try:
-            files.append(read_image(url, settings.media_hosts))
+            deadline = time.monotonic() + fetch_seconds
+            files.append(read_image(url, settings.media_hosts, deadline))
+            fetch_seconds = deadline - time.monotonic()
+            if sum(map(len, files)) > settings.max_request_size:
+                raise RequestError("takes the images over max_request_size. Send fewer")
             expansion, count = processor.expand(files[-1])
         except RequestError as error:
             raise RequestError(f"Image {number} {error}") from None
@@ -40,7 +45,7 @@ def with_images(
         token_ids = encode(expanded)  # which raises as soon as the images are too many tokens
     places = [place for place, token_id in enumerate(token_ids) if token_id == processor.token_id]
     if len(places) != sum(counts):
-        raise RequestError("An image's tokens were cut, or written as text. Shorten the prompt")
+        raise RequestError("An image's tokens were cut off. Leave the oldest images out")
     images = tuple(
         PromptImage(data, hashlib.sha256(data).digest(), places[sum(counts[:index])])
         for index, data in enumerate(files)

@@ -25,7 +25,7 @@ _BESIDE_PARAMETERS = (
     *IDENTITY_FIELDS,
 )
 # TGI's syntax for an image in a prompt. It fetches a URL only for a model that takes images.
-_IMAGE = re.compile(r"!\[\]\(([^()]*)\)")
+_IMAGE = re.compile(r"!\[\]\(((?:[^()]*\([^()]*\)){0,9}[^()]*)\)")
 
 
 def _aliased(*names: str, default: Any = None) -> Any:
@@ -89,10 +89,10 @@ class InputsHandler(ApiHandler):
 
     def _take_images(self, prompt: str) -> tuple[str, list[str]]:
         """Returns a prompt with a placeholder for each of its images, and their URLs."""
-        urls = _IMAGE.findall(prompt) if self.has_inline_images else []
-        if not any(
-            self.served.model_info.takes_images or u.startswith("data:image/") for u in urls
-        ):
+        takes_images = self.served.model_info.takes_images
+        is_meant = self.has_inline_images or (takes_images and "![](data:image/" in prompt)
+        urls = _IMAGE.findall(prompt) if is_meant else []
+        if not any(takes_images or u.startswith("data:image/") for u in urls):
             return prompt, []
         inline = self.served.image_processor().inline
         return _IMAGE.sub(lambda _: inline, prompt), urls

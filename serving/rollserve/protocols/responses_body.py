@@ -35,6 +35,10 @@ class ResponsesPart(Schema):
 
     def for_chat(self) -> dict[str, Any]:
         if self.type == "input_image":
+            if not self.image_url:
+                raise RequestError(
+                    "An input_image needs an image_url, as no file_id is stored here"
+                )
             return {"type": "image_url", "image_url": self.image_url}
         return {"type": "text", "text": self.text or self.refusal}
 
@@ -154,6 +158,8 @@ class ResponsesBody(Schema):
     def _fragments(self) -> Iterator[dict[str, Any]]:
         for item in self.input:
             if item.type == "message":
+                if "content" not in item.model_fields_set:
+                    raise RequestError("Each item of input needs content, or a type")
                 yield {"role": item.role, "content": [part.for_chat() for part in item.content]}
             elif item.type == "reasoning":
                 thought = "\n".join(part.text for part in item.content or item.summary)

@@ -112,8 +112,12 @@ class Rendered:
         control = _control_tokens(tokenizer, self.template.source)
         names = [control[token_id] for token_id in control.keys() & set(token_ids)]
         trusts_none = getattr(tokenizer.pretrained, "sanitize_control_tokens", False)
+        of_images = []  # which would take an image's place, whoever wrote them
+        if self.image_urls:
+            processor = self.served.image_processor()
+            of_images = [processor.placeholder, tokenizer.decode([processor.token_id])]
         messages = [
-            m if m["role"] in _TRUSTED_ROLES and not trusts_none else _with_breaks(m, names)
+            _with_breaks(m, of_images if m["role"] in _TRUSTED_ROLES and not trusts_none else names)
             for m in self.arguments["messages"]
         ]
         quoted = {

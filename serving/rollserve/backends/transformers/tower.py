@@ -48,7 +48,10 @@ class EncodedImages:
 class Tower:
     """Encodes images on the CPU in fp32, for one thread at a time."""
 
-    def __init__(self, checkpoint: Checkpoint, processor: LibraryImageProcessor) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, processor: LibraryImageProcessor, keeps_outputs: bool
+    ) -> None:
+        self._keeps_outputs = keeps_outputs
         self._processor = processor
         self._pad_token_id = processor.config.get_text_config().pad_token_id or 0
         self._model = _without_decoder(checkpoint, processor.config)
@@ -61,8 +64,13 @@ class Tower:
     def encode(self, request: Request) -> EncodedImages:
         assert request.images
         try:
-            outputs, inputs = zip(*map(self._encode_one, request.images.images), strict=True)
+            outputs, inputs = zip(
+                *(self._encode_one(each, request.salt.owner) for each in request.images.images),
+                strict=True,
+            )
         finally:
+            if not self._keeps_outputs:
+                self._recent.clear()
             host.dismiss_openmp_threads()
         prompt = torch.tensor([list(request.prompt)])
         is_image = (prompt == self._processor.token_id).long()
@@ -79,9 +87,10 @@ class Tower:
             _joined(outputs), arguments, places, self._pad_token_id, positions, offset
         )
 
-    def _encode_one(self, image: PromptImage) -> tuple[Any, dict[str, Tensor]]:
+    def _encode_one(self, image: PromptImage, owner: bytes) -> tuple[Any, dict[str, Tensor]]:
         """Returns what a decoder reads of its output, and its inputs but for the pixels."""
-        key = image.digest + repr(self._processor.options).encode()
+        # A hit is quicker, so it is shared no more widely than the prefix cache.
+        key = owner + image.digest + repr(self._processor.options).encode()
         if key not in self._recent:
             inputs = self._processor.inputs(image.data)
             given = {name: value for name, value in inputs.items() if name in self._names}

@@ -48,17 +48,17 @@ class VllmEngine(ThreadedEngine):
     def __init__(self, core: Core, tokenizer: Tokenizer) -> None:
         self._core = core
         self._tokenizer = tokenizer
-        lora = core.config.lora_config
-        self._places = Places(
-            core.config.scheduler_config.max_num_seqs, lora.max_loras if lora else 1
-        )
+        lora, num_places = core.config.lora_config, core.config.scheduler_config.max_num_seqs
+        self._places = Places(num_places, lora.max_loras if lora else 1)
         self._live: dict[str, _Sequence] = {}
         self._in_core: dict[str, _Sequence] = {}  # by `core_id`
         num_blocks = core.config.cache_config.num_gpu_blocks - 1  # one is never lent
         self._stats = EngineStats(blocks=num_blocks)
         self._is_open = True
         # The core compiles a grammar, once for all the requests that get the same key here.
-        super().__init__("rollserve-vllm", lambda source: uuid4().hex, core.process_images, {})
+        super().__init__(
+            "rollserve-vllm", lambda source: uuid4().hex, core.process_images, {}, num_places
+        )
         threading.Thread(target=self._listen, name="rollserve-vllm-steps", daemon=True).start()
 
     def stats(self) -> EngineStats:
