@@ -79,7 +79,8 @@ class Invocation(Response):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        self._write_chunk: Callable[[bytes], bool] = scope[WRITE_CHUNK]
+        # Under Ray the connection is not ours, so every chunk goes by ASGI's `send`.
+        self._write_chunk: Callable[[bytes], bool] = scope.get(WRITE_CHUNK, lambda chunk: False)
         context = self._context = RequestContext.of(scope)
         try:
             self._supervisor.check_room()  # now, to spare the client a body sent in vain
