@@ -99,9 +99,9 @@ def test_a_preempted_request_is_computed_again(tmp_path, name, monkeypatch):
 def test_a_long_prompt_does_not_have_short_ones_padded_to_its_length(tmp_path, monkeypatch):
     masks, cached = [], Forward.cached
 
-    def watched(self, sources, targets, state, num_cached, padding=None, keep=1):
+    def watched(self, sources, targets, state, num_cached, padding=None, *others):
         masks.extend([padding.target] if padding else [])
-        return cached(self, sources, targets, state, num_cached, padding, keep)
+        return cached(self, sources, targets, state, num_cached, padding, *others)
 
     monkeypatch.setattr(Forward, "cached", watched)
     with engine_for(tiny.save(MODELS["window"][0], tmp_path), rolling_batch="scheduler") as (
