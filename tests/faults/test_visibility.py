@@ -105,11 +105,12 @@ def test_the_time_budget_gives_the_text_so_far(server, tiny_llama):
 
 
 def test_what_callers_send_stays_out_of_the_log_and_the_labels(server):
-    server.post(lmi("!raise wombat"))
+    fault, error = ("!nan", "NaN") if os.getenv("ON_VLLM") else ("!raise", "RuntimeError: planted")
+    server.post(lmi(f"{fault} wombat"))
     server.post(lmi("wombat", top_p="wombat"), "/invocations?q=wombat")
     reply = server.http.get(f"/models/forged%0A%7B%22a%22:1%7D{KEY}")
     assert entry_for(server, reply)["path"] == '/models/forged\n{"a":1}(hidden)'
-    assert any("RuntimeError: planted" in entry.get("exception", "") for entry in entries(server))
+    assert any(error in entry.get("exception", "") for entry in entries(server))
     shown = server.log + server.http.get("/info").text + server.http.get("/metrics").text
     assert not any(secret in shown for secret in ("wombat", KEY, HUB_TOKEN))
     assert "forged" not in server.http.get("/metrics").text

@@ -162,7 +162,7 @@ def test_a_required_tool_may_be_any_and_have_references(client):
         "properties": {"b": {"$ref": "#/$defs/a"}},
         "required": ["b"],
     }
-    request = {"messages": MESSAGES[1:], "max_tokens": 60, "temperature": 9, "n": 12, "seed": 0}
+    request = {"messages": MESSAGES[1:], "max_tokens": 60, "temperature": 9, "n": 32, "seed": 0}
     tools = [{"type": "function", "function": {"name": "halt"}}, tool("plot", nested)]
     choices = both_ways(
         client, **GREEDY | request, tools=tools, tool_choice="required", parallel_tool_calls=False
