@@ -76,7 +76,7 @@ def test_local(execute, tiny_llama):
 
 def test_images(execute):
     folder = fetch_model(Settings(model_id="HuggingFaceTB/SmolVLM-256M-Instruct"), ROOT)
-    assert "uniform" in "".join(execute(notebook := read("4-images"), MODEL=folder)).lower()
+    assert "a tie" in "".join(execute(notebook := read("4-images"), MODEL=folder)).lower()
     assert "image/png" in notebook.cells[5].outputs[0].data
 
 

@@ -40,6 +40,7 @@ def test_the_order_of_backends(host, has_gpu, given, expected):
         hardware=SimpleNamespace(tuned="triton" if has_gpu else "avx2"),
         checkpoint=SimpleNamespace(config={"model_type": "llama"}),
         report=Report("model"),
+        wants_images=False,
     )
     assert list(dict.fromkeys(a.backend for a in generation_candidates(context))) == expected
 
