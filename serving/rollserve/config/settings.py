@@ -105,12 +105,17 @@ def _json_object(text: str) -> str:
     return text
 
 
+def _image_limit(limits: str) -> Any:
+    """Returns the number of images in vLLM's JSON, where it may be alone or an object's `count`."""
+    given = json.loads(limits).get("image", _MAX_IMAGES)
+    return given.get("count", _MAX_IMAGES) if isinstance(given, dict) else given
+
+
 def _media_limits(text: str) -> str:
     """Returns vLLM's limits as JSON. Its older form is `image=4,video=0`."""
     if re.fullmatch(r"\w+=\d+(,\s*\w+=\d+)*", text):
         return json.dumps({kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", text)})
-    count = json.loads(_json_object(text)).get("image", 0)
-    count = count.get("count", 0) if isinstance(count, dict) else count
+    count = _image_limit(_json_object(text))
     if not isinstance(count, int) or count < 0:
         raise ValueError("the number of images is no whole number")
     return text
@@ -315,9 +320,7 @@ class Settings(BaseModel):
 
     @property
     def max_images(self) -> int:
-        given = json.loads(self.limit_mm_per_prompt).get("image", _MAX_IMAGES)
-        count: int = given.get("count", _MAX_IMAGES) if isinstance(given, dict) else given
-        return 0 if self.language_model_only else count
+        return 0 if self.language_model_only else int(_image_limit(self.limit_mm_per_prompt))
 
     @property
     def media_hosts(self) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from rollserve.backends.native.families import family_of
-from rollserve.backends.native.families.vision import takes_embeddings_alone
+from rollserve.backends.native.families.vision import has_native_images
 from rollserve.config.vllm import may_use_vllm, starts_from_vllm
 from rollserve.loading.context import LoadContext
 from rollserve.loading.hardware import TRITON
@@ -86,7 +86,7 @@ def _native_lacks_images(context: LoadContext) -> bool:
     if not context.wants_images or family_of(checkpoint.config) is None:
         return False
     is_needed = settings.rolling_batch == "native" or settings.bits or checkpoint.quantized_by
-    return not (takes_embeddings_alone(checkpoint.config) or is_needed or context.tp_size() > 1)
+    return not (has_native_images(checkpoint.config) or is_needed or context.tp_size() > 1)
 
 
 def _has_declined(context: LoadContext, backend: str) -> bool:

@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from rollserve.backends.native.families.vision import takes_embeddings_alone
+from rollserve.backends.native.families.vision import has_native_images
 from rollserve.backends.native.runner import NativeRunner
 from rollserve.backends.transformers.image_processor import LibraryImageProcessor
 from rollserve.backends.transformers.tower import Tower, tower_bytes
@@ -74,7 +74,7 @@ def _require_an_image_runner(context: LoadContext, proved: Proved) -> None:
         )
     if not (context.wants_images and isinstance(runner, ImageRunner) and proved.tp_size == 1):
         raise UnsupportedModelError("on a GPU or on several ranks, they need vLLM")
-    if isinstance(runner, NativeRunner) and not takes_embeddings_alone(context.checkpoint.config):
+    if isinstance(runner, NativeRunner) and not has_native_images(context.checkpoint.config):
         raise UnsupportedModelError(
             "the native backend has only this family's text. Serve weights that are not "
             "quantised, with option.rolling_batch=scheduler"

@@ -99,7 +99,7 @@ class Thought:
 
 @dataclass(frozen=True)
 class Starts:
-    """The runs of tokens with which a reply under a grammar may go on, at a place where it may."""
+    """The token prefixes that may begin a reply's answer, or a tool call in its place."""
 
     answer: tuple[int, ...] = ()  # after which the grammar applies
     calls: tuple[tuple[int, ...], ...] = ()  # after any of which the reply is free

@@ -21,7 +21,7 @@ from rollserve.weights.checkpoint import Checkpoint
 
 
 class LibraryImageProcessor:
-    """Takes each image by itself, so that no other pads it."""
+    """transformers' processor, called on one image at a time so that none is padded to another."""
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings) -> None:
         if compat.VERSION.startswith("4."):
@@ -63,7 +63,11 @@ class LibraryImageProcessor:
 
 
 def processor_class(config: Any) -> Any:
-    """Returns a model's. Pixtral's imports torchvision's module for a function that PIL's has."""
+    """Returns transformers' processor class for a config.
+
+    Pixtral's imports one function from a module that needs torchvision. Where that is missing, the
+    PIL version of the module, which has the same function, takes its place.
+    """
     found = transformers.PROCESSOR_MAPPING[type(config)]
     if found.__name__ != "PixtralProcessor" or transformers.utils.is_torchvision_available():
         return found

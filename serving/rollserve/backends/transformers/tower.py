@@ -2,11 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from math import prod
 from typing import Any
 
 import torch
@@ -102,10 +103,12 @@ class Tower:
 
 
 def tower_bytes(checkpoint: Checkpoint) -> int:
-    shapes = (
-        e.shape for name, e in checkpoint.entries.items() if not _OF_TEXT_OR_AUDIO.search(name)
-    )
-    return 4 * sum(torch.Size(shape).numel() for shape in shapes)
+    shapes = (checkpoint.entries[name].shape for name in _of_the_tower(checkpoint.entries))
+    return 4 * sum(map(prod, shapes))
+
+
+def _of_the_tower(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not _OF_TEXT_OR_AUDIO.search(name)]
 
 
 def _without_decoder(checkpoint: Checkpoint, config: Any) -> Any:
@@ -116,7 +119,7 @@ def _without_decoder(checkpoint: Checkpoint, config: Any) -> Any:
     text.vocab_size, text.pad_token_id, config.audio_config = 1, 0, None
     for each in (config, text):
         vars(each).pop("quantization_config", None)  # as `read` has decoded its matrices
-    names = [name for name in checkpoint.entries if not _OF_TEXT_OR_AUDIO.search(name)]
+    names = _of_the_tower(checkpoint.entries)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # or it would list what the decoder lacks
@@ -132,7 +135,7 @@ def _without_decoder(checkpoint: Checkpoint, config: Any) -> Any:
         )
     finally:
         transformers.logging.set_verbosity(verbosity)
-    if missing := [name for name in found["missing_keys"] if not _OF_TEXT_OR_AUDIO.search(name)]:
+    if missing := _of_the_tower(found["missing_keys"]):
         raise UnsupportedModelError(f"its vision tower lacks {some(missing)}")
     return model.base_model.eval()
 

@@ -22,7 +22,7 @@ from rollserve.kernels.base import Routing
 
 
 def _with_axes(rope: Rope, config: Config) -> Rope:
-    """Returns interleaved M-RoPE: pairs follow time, row and column in turn, and the last time."""
+    """Returns interleaved M-RoPE. Pairs take time, row and column in turn; any left take time."""
     own = config.section("rope_scaling", "rope_parameters")
     sizes, pairs = own.get("mrope_section", default=[11, 11, 10]), range(rope.dim // 2)
     return replace(rope, axes=tuple(i % 3 if i < 3 * sizes[i % 3] else 0 for i in pairs))

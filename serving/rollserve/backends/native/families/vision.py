@@ -58,8 +58,8 @@ def _text_half(
     return Family(name, architectures, describe, text_config=text_config)
 
 
-def takes_embeddings_alone(config: Mapping[str, Any]) -> bool:
-    """Whether this family's images need only embeddings and M-RoPE, which our decoder has.
+def has_native_images(config: Mapping[str, Any]) -> bool:
+    """Whether the native decoder can take this family's images, as embeddings and M-RoPE.
 
     In Gemma 3, and the larger of Gemma 4, an image's tokens also attend to later ones.
     """
