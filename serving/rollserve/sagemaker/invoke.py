@@ -22,29 +22,36 @@ from rollserve.sagemaker.stream import records
 _CONFIG = Config(read_timeout=500, retries={"total_max_attempts": 1})
 
 
-def invoke(
-    target: str, body: bytes, content_type: str, region: str | None, **routing: str | None
-) -> Iterator[str]:
-    """Sends `body` to an endpoint's name or a URL, and yields the reply's text as it arrives.
+def connect(
+    target: str, region: str | None, connections: int = 1, /, **routing: str | None
+) -> tuple[Any, dict[str, Any]]:
+    """Returns a runtime client for an endpoint's name or a URL, and the arguments of every call.
 
     `routing` is boto3's TargetModel or InferenceComponentName.
     """
-    call = {"Body": body, "ContentType": content_type}
-    call |= {name: value for name, value in routing.items() if value}
+    call = {name: value for name, value in routing.items() if value}
+    config = _CONFIG.merge(Config(max_pool_connections=connections))
     if re.search(r"[:.]", target):  # a URL, since an endpoint's name has neither
         url = target if "://" in target else f"http://{target}"
         url = url.rstrip("/").removesuffix("/invocations")
-        config = _CONFIG.merge(Config(signature_version=UNSIGNED))
-        options = {"endpoint_url": url, "config": config}
+        options = {"endpoint_url": url, "config": config.merge(Config(signature_version=UNSIGNED))}
         call["EndpointName"] = "local"
         region = "us-east-1"
         if key := os.getenv(API_KEY):
             call["CustomAttributes"] = f"api_key={key.strip()}"
     else:
-        options = {"config": _CONFIG}
+        options = {"config": config}
         call["EndpointName"] = target
+    return boto3.Session(region_name=region).client("sagemaker-runtime", **options), call
+
+
+def invoke(
+    target: str, body: bytes, content_type: str, region: str | None, **routing: str | None
+) -> Iterator[str]:
+    """Sends `body` to an endpoint's name or a URL, and yields the reply's text as it arrives."""
     try:
-        runtime = boto3.Session(region_name=region).client("sagemaker-runtime", **options)
+        runtime, call = connect(target, region, **routing)
+        call |= {"Body": body, "ContentType": content_type}
         if "TargetModel" in call:  # SageMaker does not stream from multi-model endpoints
             chunks = iter([runtime.invoke_endpoint(**call)["Body"].read()])
         else:

@@ -1,0 +1,497 @@
+"""`rollserve replay`: its diagnoses, the settings that it suggests, and the files that it reads."""
+
+import base64
+import codecs
+import json
+import struct
+from contextlib import contextmanager
+
+import pytest
+
+from djl_python import Input
+from djl_python.huggingface import HuggingFaceService
+from rollserve.errors import ToolError
+from rollserve.replay import printing
+from rollserve.replay.capture import BadLine, Event, Payload, Place, find_files, read_events
+from rollserve.replay.report import Report
+from rollserve.replay.run import replay
+from rollserve.replay.target import Answer
+from tests.support import encoders, tiny
+from tests.support.aws import BUCKET, free_port
+from tests.support.server import Server, model_folder, run
+
+JSON = "application/json"
+PROMPT = "The ferry left"
+GREEDY = {"inputs": PROMPT, "parameters": {"max_new_tokens": 12, "do_sample": False}}
+STREAM = GREEDY | {"stream": True}
+CHAT = {"messages": [{"role": "user", "content": "Gulls"}], "temperature": 0}
+SHORT_CHAT = CHAT | {"max_tokens": 8}
+
+
+def with_parameters(**more):
+    return GREEDY | {"parameters": GREEDY["parameters"] | more}
+
+
+def as_bytes(value):
+    return value if isinstance(value, bytes) else json.dumps(value).encode()
+
+
+def event(request, reply, reply_type=JSON):
+    halves = Payload(as_bytes(request), JSON), Payload(as_bytes(reply), reply_type)
+    return Event(Place("a.jsonl", 1), *halves)
+
+
+def summary_of(events, send, ignore=()):
+    report = Report(ignore, tolerance=0.02)
+    replay(events, send, report)
+    return report.summary()
+
+
+def compared(request, old, new, status=200, reply_type=JSON, ignore=()):
+    answer = Answer(status, as_bytes(new))
+    return summary_of([event(request, old, reply_type)], lambda _: answer, ignore)
+
+
+def causes(summary, section="differences"):
+    return {entry["cause"] for entry in summary[section]}
+
+
+def line(request=None, reply=None, encoding="BASE64", content_type=JSON, event_id="e-1"):
+    """A line of a capture file, as SageMaker writes it."""
+    halves = {}
+    for name, value in (("Input", request), ("Output", reply)):
+        if value is not None:
+            data = base64.b64encode(as_bytes(value)) if encoding == "BASE64" else as_bytes(value)
+            half = {"observedContentType": content_type, "mode": name.upper()}
+            halves[f"endpoint{name}"] = half | {"data": data.decode(), "encoding": encoding}
+    record = {"captureData": halves, "eventMetadata": {"eventId": event_id}, "eventVersion": "0"}
+    return json.dumps(record, ensure_ascii=False) + "\n"
+
+
+# The suggested settings, on the built-in handler. It runs in this process, where it loads quickly.
+
+
+@pytest.fixture(scope="module")
+def serving(tmp_path_factory):
+    """Gives the `send` of a model with some lines of serving.properties. Each is loaded once."""
+    llama = tiny.save("llama", tmp_path_factory.mktemp("llama"), max_position_embeddings=128)
+    (llama / "chat_template.jinja").write_text(tiny.CHAT_TEMPLATE)
+    models = {"llama": llama, "bert": encoders.tiny_encoder(llama.with_name("bert"), "Model")}
+    services = {}
+
+    def serving(settings, model="llama"):
+        lines = (setting.removeprefix("option.").partition("=") for setting in settings)
+        properties = {"model_id": str(models[model])} | {key: value for key, _, value in lines}
+        if (key := json.dumps(properties, sort_keys=True)) not in services:
+            services[key] = HuggingFaceService()
+            services[key].initialize(properties)
+
+        def send(event):
+            request = Input()
+            request.properties["Content-Type"] = JSON
+            request.content.add("data", event.request.data)
+            output = services[key].inference(request)
+            return Answer(output.code, bytes(output.read()))
+
+        return send
+
+    yield serving
+    for service in services.values():
+        if running := getattr(service._batch, "running", None):
+            running.engine.close()
+
+
+def captured_from(send, requests):
+    return [event(request, send(event(request, b"")).data) for request in requests]
+
+
+def profile(name):
+    return f"option.reply_profile={name}"
+
+
+ASYNC, DYNAMIC, TGI, VLLM = map(profile, ["async", "dynamic", "tgi", "vllm"])
+COMPAT, SSE = "option.tgi_compat=true", "option.output_formatter=sse"
+BY_DEFAULT = {"inputs": PROMPT, "parameters": {}}
+ANY_LETTER = [*"abcdefghijklmnopqrstuvwxyz"]
+STOPPED = with_parameters(stop=ANY_LETTER, return_full_text=False)
+FIVE_TOKENS = 'option.override_generation_config={"max_new_tokens": 5}'
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "requests", "expected"),
+    [
+        ([DYNAMIC], [], [GREEDY], {"shape", "prompt-echo"}),
+        ([], [DYNAMIC], [GREEDY], {"shape", "prompt-echo"}),
+        ([COMPAT], [], [GREEDY, STREAM], {"shape", "missing-field", "framing"}),
+        ([], [COMPAT], [GREEDY], {"shape"}),
+        ([profile("0.23")], [], [GREEDY], {"framing"}),
+        ([profile("0.23")], [], [STREAM], {"missing-field"}),
+        ([SSE], [], [GREEDY, STREAM], {"framing"}),
+        ([], [SSE], [GREEDY], {"framing"}),
+        ([ASYNC], [], [with_parameters(details=True), STREAM], {"missing-field"}),
+        ([ASYNC], [], [BY_DEFAULT, GREEDY], {"sampling"}),
+        ([], [ASYNC], [BY_DEFAULT], {"sampling"}),
+        ([ASYNC], [], [SHORT_CHAT | {"stop": ANY_LETTER}], {"finish-reason"}),
+        ([], [ASYNC], [SHORT_CHAT | {"stop": ANY_LETTER}], {"finish-reason"}),
+        ([TGI], [], [STOPPED], {"shape", "stop-string"}),
+        ([TGI], [], [BY_DEFAULT], {"shape", "prompt-echo", "token-limit"}),
+        ([VLLM], [], [SHORT_CHAT | {"stream": True}], {"framing"}),
+        (["option.served_model_name=lmi"], [], [SHORT_CHAT], {"model-name"}),
+        ([FIVE_TOKENS], [], [CHAT], {"token-limit"}),
+        (["option.max_model_len=64"], [], [CHAT | {"max_tokens": 80}], {"token-limit"}),
+    ],
+)
+def test_the_suggested_settings_make_a_replay_clean(serving, old, new, requests, expected):
+    events = captured_from(serving(old), requests)
+    before = summary_of(events, serving(new))
+    assert (before["clean"], causes(before)) == (False, expected)
+    assert all(entry["settings"] for entry in before["differences"])
+    after = summary_of(events, serving(new + before["settings"]))
+    assert after["clean"], after["differences"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (["option.normalize=false"], [], "normalize"),
+        ([], ["option.normalize=false"], "normalize"),
+        ([ASYNC], [], "shape"),
+    ],
+)
+def test_the_suggested_settings_make_embeddings_clean(serving, old, new, cause):
+    events = captured_from(serving(old, "bert"), [{"inputs": "A gull"}, {"inputs": ["A", "B"]}])
+    before = summary_of(events, serving(new, "bert"))
+    assert causes(before) == {cause}
+    assert summary_of(events, serving(new + before["settings"], "bert"))["clean"]
+
+
+TEMPLATE = "option.chat_template={% for m in messages %}{{ m.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "request_", "cause", "key"),
+    [
+        ([TEMPLATE], [], SHORT_CHAT, "prompt-tokens", "option.chat_template"),
+        ([], ["option.quantize=int4"], BY_DEFAULT, "text", "option.quantize"),
+        ([], ["option.max_input_tokens=2"], GREEDY, "refused", "max_input_tokens"),
+        (["option.max_input_tokens=2"], [], GREEDY, "status", "option.max_input_tokens"),
+    ],
+)
+def test_advice_names_the_setting_whose_value_a_capture_lacks(
+    serving, old, new, request_, cause, key
+):
+    events = captured_from(serving(old), [request_])
+    first = summary_of(events, serving(new))["differences"][0]
+    assert first["cause"] == cause
+    assert key in first["advice"] + first["example"]["replayed"]
+    assert summary_of(events, serving(old))["differences"] == []
+
+
+def test_another_eos_token_is_an_early_stop(serving):
+    request = with_parameters(details=True)
+    tokens = json.loads(serving([])(event(request, b"")).data)["details"]["tokens"]
+    setting = f'option.override_generation_config={{"eos_token_id": {tokens[6]["id"]}}}'
+    events = captured_from(serving([setting]), [request])
+    (difference,) = summary_of(events, serving([]))["differences"]
+    assert difference["cause"] == "early-stop"
+    assert "eos_token_id" in difference["advice"]
+    assert summary_of(events, serving([setting]))["clean"]
+
+
+@pytest.mark.parametrize("settings", [[], [COMPAT], [TGI], [ASYNC], [DYNAMIC], [VLLM]])
+def test_a_server_does_not_differ_from_itself_when_it_samples(serving, settings):
+    hot = with_parameters(do_sample=True, temperature=5.0, details=True, top_n_tokens=2)
+    chat = SHORT_CHAT | {"temperature": 2, "n": 2, "logprobs": True, "top_logprobs": 2}
+    completion = {"prompt": PROMPT, "logprobs": 2}
+    sampled = [r | {"stream": stream} for r in (hot, chat, completion) for stream in (False, True)]
+    events = captured_from(serving(settings), [*sampled, STREAM, SHORT_CHAT | {"stream": True}])
+    summary = summary_of(events, serving(settings))
+    assert (summary["differences"], summary["calls"]) == ([], {"shape": 6, "full": 2})
+
+
+# The comparison alone.
+
+
+def text(generated):
+    return {"generated_text": generated}
+
+
+def chat(content, reason="stop", **more):
+    message = {"role": "assistant", "content": content} | more.pop("message", {})
+    return {"choices": [{"message": message, "finish_reason": reason}], "model": "m"} | more
+
+
+def chunks(*pieces):
+    records = ({"choices": [{"index": 0, "delta": {"content": piece}}]} for piece in pieces)
+    return b"".join(b"data: %b\n\n" % as_bytes(record) for record in records)
+
+
+def packed(*floats):
+    return {"data": [{"embedding": base64.b64encode(struct.pack("<2f", *floats)).decode()}]}
+
+
+CALL = {"tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]}
+OTHER_ID = {"tool_calls": [CALL["tool_calls"][0] | {"id": "b"}]}
+ERROR = {"error": "too long", "code": 424}
+DONE = b"data: [DONE]\n\n"
+
+
+@pytest.mark.parametrize(
+    ("request_", "old", "new", "expected"),
+    [
+        (GREEDY, text("a gull"), text("a tern"), {"text"}),
+        (GREEDY, text(" a gull"), text("a gull"), {"white-space"}),
+        (GREEDY, text("a gull</s>"), text("a gull"), {"special-token"}),
+        (BY_DEFAULT, text("caf\ufffd"), text("café au lait"), {"token-limit"}),
+        (with_parameters(no_repeat_ngram_size=3), text("a a"), text("a b"), {"parameter"}),
+        (with_parameters(repetition_penalty=1.0), text("a a"), text("a b"), {"text"}),
+        (CHAT, chat("a", id="1", created=1), chat("a", id="2", created=2), set()),
+        (CHAT, chat(None, message=CALL), chat(None, message=OTHER_ID), set()),
+        (CHAT, chat("", message=CALL), chat(""), {"missing-field"}),
+        (CHAT, chat("", message=CALL), chat(None, message=CALL), {"missing-field"}),
+        (CHAT, chat("a"), chat("a", "length"), {"finish-reason"}),
+        (CHAT, chat("a", usage={"prompt_tokens": 0}), chat("a", usage={"prompt_tokens": 9}), set()),
+        (CHAT, chunks("a ", "gull"), chunks("a", " g", "ull"), set()),
+        (CHAT, chunks("a ", "gull"), chunks("the ", "gull"), {"text"}),
+        (CHAT, chunks("a") + DONE, chunks("a"), {"framing"}),
+        (CHAT, chat("a"), chunks("b"), {"framing", "text"}),
+        ({}, b'{"part": "a"}\n{"part": "c"}\n', b'{"part": "b"}\n{"part": "c"}\n', {"value"}),
+        ({}, {"id": "doc-1"}, {"id": "doc-2"}, {"value"}),
+        ({}, {"at": "2026-01-31T12:00:00Z"}, {"at": "2026-02-01T09:30:00Z"}, set()),
+        ({}, {"ok": True}, {"ok": "true"}, {"shape"}),
+        ({}, {"error": 0.5}, {"error": 0.9}, {"numbers"}),
+        ({}, [1000, 2000], [1000, 2001], {"value"}),
+        ({}, [{"score": 0.91}], [{"score": 0.92}], set()),
+        ({}, [{"score": 0.91}], [{"score": 0.95}], {"numbers"}),
+        ({}, [0.03] * 1000, [0.0301] * 1000, set()),
+        ({}, [0.03] * 1000, [0.035, 0.025] * 500, {"numbers"}),
+        ({}, [0.6, 0.8], [0.6, float("nan")], {"numbers"}),
+        ({}, [0.6, 0.8], [0.6, 0.8, 0.0], {"shape"}),
+        ({}, packed(0.6, 0.8), packed(0.601, 0.8), set()),
+        ({}, packed(0.6, 0.8), packed(0.8, 0.6), {"numbers"}),
+        ({}, b"positive", b"negative", {"text"}),
+        ({}, b"positive", {"label": "positive"}, {"framing"}),
+        ({}, b"\xff\x00", b"\xff\x00", set()),
+        ({}, b"\xff\x00", b"\xff\x01", {"value"}),
+        (STREAM, text("a"), b'{"token": {"text": "a"}}\n' + as_bytes(ERROR), {"refused"}),
+        (GREEDY, ERROR, text("a"), {"status"}),
+    ],
+)
+def test_diagnoses(request_, old, new, expected):
+    summary = compared(request_, old, new)
+    assert (causes(summary), summary["clean"]) == (expected, not expected)
+
+
+@pytest.mark.parametrize(("score", "expected"), [(0.905, set()), (0.5, {"numbers"})])
+def test_scores_in_csv(score, expected):
+    new = f"sea,{score}\n".encode()
+    assert causes(compared({}, b"sea,0.9\r\n", new, reply_type="text/csv")) == expected
+
+
+@pytest.mark.parametrize(
+    ("request_", "form", "depth"),
+    [
+        ({"inputs": "p"}, text, "full"),
+        ({"inputs": "p", "parameters": {"temperature": 0.7}}, text, "shape"),
+        ({"inputs": "p", "parameters": {"do_sample": True, "seed": 1}}, text, "shape"),
+        (with_parameters(temperature=0.7), text, "full"),
+        ({"inputs": "p"}, lambda t: as_bytes(text(t)) + b"\n", "shape"),  # LMI's async mode
+        (with_parameters(top_p=0.9), lambda t: b'[{"generated_text":"%b"}]' % t.encode(), "shape"),
+        ({"messages": []}, chat, "shape"),
+        (CHAT, chat, "full"),
+        ({"question": "p"}, lambda t: {"answer": t}, "full"),
+        ({"question": "p", "temperature": 1}, lambda t: {"answer": t}, "shape"),
+    ],
+)
+def test_text_is_compared_only_where_it_was_greedy(request_, form, depth):
+    summary = compared(request_, form("a"), form("b"))
+    assert (summary["calls"], summary["clean"]) == ({depth: 1}, depth == "shape")
+
+
+def test_a_null_is_a_note_only_if_it_always_was_null():
+    answer = Answer(200, as_bytes({"a": 1, "b": 1, "new": 1}))
+    events = [event({}, {"a": None, "b": None}), event({}, {"a": None, "b": 1})]
+    summary = summary_of(events, lambda _: answer)
+    assert [entry["field"] for entry in summary["differences"]] == ["b"]
+    notes = [(entry["cause"], entry["field"], entry["count"]) for entry in summary["notes"]]
+    assert notes == [("added-field", "new", 2), ("null-field", "a", 2)]
+
+
+def test_failures():
+    both = compared(GREEDY, ERROR, ERROR | {"error": "other words"}, 424)
+    assert (both["differences"], both["clean"]) == ([], False)
+    assert "Nothing was compared" in list(printing.lines(both))[-1]
+    assert causes(compared(GREEDY, ERROR, {"error": "too long"}, 422)) == {"status"}
+    assert causes(compared(GREEDY, text("a"), b"busy", 503)) == {"unanswered"}
+
+
+def test_ignoring_one_thing_hides_no_other():
+    old, new = [text(PROMPT + " at seven")], text(" at eight")
+    summary = compared(GREEDY, old, new, ignore=["shape", "prompt-echo", "modle"])
+    assert (causes(summary), causes(summary, "ignored")) == ({"text"}, {"shape", "prompt-echo"})
+    assert summary["unused_ignores"] == ["modle"]
+    old, new = ({"meta": {"ms": ms}, "items": ms} for ms in (1, 2))
+    assert [e["field"] for e in compared({}, old, new, ignore=["ms"])["differences"]] == ["items"]
+    assert compared({}, old, new, ignore=["meta", "items"])["clean"]
+
+
+def test_only_an_excerpt_is_shown():
+    old, new = (f"SECRET{'.' * 99}{word}\x1b[2J{'.' * 99}SECRET" for word in ("gull", "tern"))
+    summary = compared({"inputs": "SECRET"}, text(old), text(new))
+    assert summary["differences"][0]["example"]["parts_at"] == 105
+    for shown in json.dumps(summary), "\n".join(printing.lines(summary)):
+        assert ("..gull" in shown, "SECRET" in shown, "\x1b" in shown) == (True, False, False)
+
+
+def test_a_server_that_goes_away_leaves_a_report_that_is_not_clean():
+    answers = [Answer(200, as_bytes(text("a")))]
+
+    def send(_):
+        if not answers:
+            raise ToolError("Nothing answers.")
+        return answers.pop()
+
+    summary = summary_of([event(GREEDY, text("a"))] * 3, send)
+    assert (summary["calls"], summary["clean"]) == ({"full": 1}, False)
+    assert summary["stopped"] == "Nothing answers."
+
+
+# Capture files.
+
+
+def read(*locations):
+    return list(read_events(find_files(map(str, locations), None)[0]))
+
+
+@pytest.mark.parametrize("encoding", ["BASE64", "JSON", "CSV"])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        str.encode,
+        lambda lines: codecs.BOM_UTF8 + lines.replace("\n", "\r\n").encode(),
+        lambda lines: lines.encode("utf-16"),
+        lambda lines: lines.rstrip().encode(),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, encoding, saved):
+    body = "café\u2028渡".encode()
+    (path := tmp_path / "a.jsonl").write_bytes(saved(" \n".join([line(body, b"1", encoding)] * 2)))
+    events = read(path)
+    assert [(e.place.line, e.request.data, e.reply.data) for e in events] == [
+        (1, body, b"1"),
+        (3, body, b"1"),
+    ]
+
+
+def test_each_bad_line_is_reported_and_the_rest_are_read(tmp_path):
+    good = line(GREEDY, text("é"), "JSON")
+    lines = [
+        b'{"inputs": "a request, and not a capture"}\n',
+        good.replace('"JSON"', '"BASE64"').encode(),
+        good.replace('"JSON"', '"GZIP"').encode(),
+        line("é".encode(), b"1", "JSON").encode("cp1252"),
+        good.encode(),
+        good.encode()[:90],
+    ]
+    (path := tmp_path / "a.jsonl").write_bytes(b"".join(lines))
+    assert [isinstance(each, BadLine) for each in read(path)].count(False) == 1
+    summary = summary_of(read(path), lambda _: Answer(200, as_bytes(text("é"))))
+    assert (summary["calls"], summary["clean"]) == ({"full": 1}, False)
+    words = {1: "no captureData", 2: "not base64", 3: "encoding", 4: "UTF-8", 6: "cut short"}
+    assert [bad["line"] for bad in summary["bad_lines"]] == list(words)
+    assert all(words[bad["line"]] in bad["reason"] for bad in summary["bad_lines"])
+    assert f"{path}:6: it is cut short" in "\n".join(printing.lines(summary))
+
+
+# The command, against a real server.
+
+HANDLER = """
+    from djl_python import Output, huggingface
+
+    def handle(inputs):
+        if inputs.get_property("Content-Type") == "text/csv":
+            reply = f"{inputs.get_property('Accept')},{inputs.get_property('tenant')}"
+            return Output().add(reply).add_property("Content-Type", "text/csv")
+        return huggingface.handle(inputs)
+"""
+
+
+@contextmanager
+def real_server(folder, model, *settings, **options):
+    properties = "\n".join([f"option.model_id={model}", *settings])
+    with Server(model_folder(folder, properties, HANDLER), **options) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server(tiny_llama, tmp_path_factory):
+    with real_server(tmp_path_factory.mktemp("served"), tiny_llama) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def continuation(tiny_llama):
+    return tiny.Oracle(tiny_llama).text(PROMPT, 12)
+
+
+def test_from_a_difference_to_a_clean_replay(server, tiny_llama, continuation, tmp_path):
+    (capture := tmp_path / "capture/2026/01").mkdir(parents=True)
+    reply = json.dumps([text(PROMPT + continuation)], indent=2).encode()  # as LMI's dynamic mode
+    (capture / "a.jsonl").write_text(line(GREEDY, reply) + line(GREEDY, reply, "JSON"))
+    (capture / "notes.txt").write_text("not a capture")
+    before = run("replay", capture.parent, "--target", server.url)
+    assert before.returncode == 1, before.stderr
+    assert f"{capture / 'a.jsonl'}:1, event e-1" in before.stdout
+    assert "notes.txt" in before.stdout
+    setting = before.stdout.splitlines()[-1].strip()
+    with real_server(tmp_path, tiny_llama, setting, env={"ROLLSERVE_API_KEY": "k"}) as mended:
+        command = ("replay", capture.parent, "--target", mended.url)
+        after = run(*command, env={"ROLLSERVE_API_KEY": "k"})
+        assert (after.returncode, after.stdout.splitlines()[-1]) == (0, "No differences.")
+        assert "Set ROLLSERVE_API_KEY" in run(*command).stderr
+
+
+def test_from_s3_to_an_endpoint(server, aws, continuation):
+    row = json.loads(line(b"1,2", b"text/csv,blue", "CSV", "text/csv"))
+    row["eventMetadata"]["customAttributes"] = ["tenant=blue"]
+    session = line({"requestType": "NEW_SESSION"}, b"Session created")
+    good = line(GREEDY, text(continuation))
+    objects = {
+        "chat/AllTraffic/a.jsonl": session + line(reply=b"1") + good + line(GREEDY),
+        "chat/AllTraffic/b.jsonl": json.dumps(row)
+        + "\n"
+        + line(with_parameters(num_beams=4), b"1"),
+        "chat-v2/AllTraffic/a.jsonl": "another endpoint's",
+    }
+    for key, body in objects.items():
+        aws.s3.put_object(Bucket=BUCKET, Key=key, Body=body.encode())
+    env = aws.env | {"AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME": server.url}
+
+    def replayed(location, *options):
+        return run("replay", f"s3://{location}", "--target", "chat", "--json", *options, env=env)
+
+    result = replayed(f"{BUCKET}/chat")
+    summary = json.loads(result.stdout)
+    assert summary["calls"] == {
+        "session": 1,
+        "no_request": 1,
+        "full": 2,
+        "no_reply": 1,
+        "status": 1,
+    }
+    (refusal,) = summary["differences"]
+    assert (result.returncode, refusal["cause"], refusal["example"]["line"]) == (1, "refused", 2)
+    assert refusal["example"]["replayed"].startswith("424 ")
+    assert "num_beams" in refusal["example"]["replayed"]
+    result = replayed(f"{BUCKET}/chat/AllTraffic/b.jsonl", "--limit", "1")
+    assert (result.returncode, json.loads(result.stdout)["calls"]) == (0, {"full": 1})
+    assert "Cannot list s3://absent/chat" in replayed("absent/chat").stderr
+
+
+def test_a_wrong_path_or_target_is_named(tmp_path):
+    url = f"127.0.0.1:{free_port()}"
+    result = run("replay", tmp_path / "absent", "--target", url)
+    assert (result.returncode, "no .jsonl file at" in result.stderr) == (1, True)
+    (tmp_path / "a.jsonl").write_text(line(GREEDY, text("a")))
+    result = run("replay", tmp_path, "--target", url)
+    assert (result.returncode, f"Nothing answers at {url}" in result.stderr) == (1, True)
