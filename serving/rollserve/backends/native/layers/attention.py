@@ -86,6 +86,8 @@ class AttentionSpec(LayerSpec):
         return self.q_norm is not None and self.q_norm.width != self.head_dim
 
     def cached_values(self, length: int, tp_size: int) -> int:
+        if self.shares_cache:
+            return 0
         _, kv_heads = self._heads_of(Shard(0, tp_size))
         return 2 * len(kv_heads) * self.head_dim * min(length, self.window or length)
 

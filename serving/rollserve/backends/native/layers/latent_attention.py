@@ -78,6 +78,10 @@ class LatentAttentionSpec(LayerSpec):
     def kv_norm(self) -> NormSpec:
         return NormSpec(self.kv_rank, _NORM_EPS, module="self_attn.kv_a_layernorm")
 
+    def cached_values(self, length: int, tp_size: int) -> int:
+        """Counts each latent once, as vLLM keeps it on a GPU. On a CPU the cache is `folded`'s."""
+        return length * self.folded.head_dim
+
     def query_linear(self, shard: Shard) -> LinearSpec:
         module = "self_attn.q_b_proj" if self.query_rank else "self_attn.q_proj"
         part = self._by_head(module, self.plain_dim + self.rope.dim, shard)

@@ -13,7 +13,7 @@ from rollserve.backends.native.layers.base import ForwardContext, LayerSpec, Loa
 from rollserve.backends.native.layers.weight_specs import LinearSpec, Part, TensorSpec, WeightSpec
 from rollserve.backends.native.shard import WHOLE, Shard
 from rollserve.engine.runner import RECURRENT, PagedCache
-from rollserve.kernels.base import Affine, RecurrentParams, Rows, StateSpan
+from rollserve.kernels.base import MAX_UNCOMMITTED, Affine, RecurrentParams, Rows, StateSpan
 from rollserve.weights.matrix import take_rows
 
 
@@ -63,6 +63,12 @@ class RecurrentSpec(LayerSpec):
     @property
     def value_width(self) -> int:
         return self.num_heads * self.head_dim
+
+    def cached_values(self, length: int, tp_size: int) -> int:
+        """Counts the state, and the inputs that the convolution or a draft will need again."""
+        inputs = self.in_linear(WHOLE).num_outputs - self.value_width  # all but z
+        history = (self.taps - 1 + MAX_UNCOMMITTED) * inputs
+        return (self.value_width * self.key_dim + history) // tp_size
 
     def weights(self, shard: Shard) -> list[WeightSpec]:
         return [self.in_linear(shard), self.out_linear(shard), *self._tensors().values()]
