@@ -1,26 +1,42 @@
 """Packs a model folder as the model.tar.gz that SageMaker unpacks into /opt/ml/model."""
 
 import logging
+import os
+import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from rollserve.artifacts.archive import is_archive
 from rollserve.artifacts.locate import descend, holds_a_model, why_not_a_model
+from rollserve.config import adapters
 from rollserve.config.entry_point import find_script
 from rollserve.config.settings import Settings
 from rollserve.config.sources import Configuration
-from rollserve.errors import ToolError
+from rollserve.errors import ToolError, some
 from rollserve.logs import progress
 from rollserve.resources import format_bytes
 
 logger = logging.getLogger(__name__)
 
+_CHECKPOINT = re.compile(r"checkpoint-\d+")
+# How code looks for whichever checkpoint there is: by a glob, a format, a prefix or a regex.
+_ANY_CHECKPOINT = re.compile(r"""checkpoint(\*|-[*{%"'\\(\[?])|get_last_checkpoint""")
+# What transformers' Trainer and Accelerate save in order to resume.
+_RESUME_STATE = re.compile(
+    r"(optimizer|scheduler|rng_state|random_states)(_\d+)?\.(pt|pth|bin|pkl)|optimizer_\d+"
+)
+# DeepSpeed's and FSDP's state, which has a copy of the weights, and may have the only one.
+_SHARDED_WEIGHTS = re.compile(r"global_step\d+|pytorch_model_fsdp(_\d+)?(\.bin)?")
+_WEIGHTS = re.compile(r".*\.(safetensors|gguf)|(pytorch|adapter)_model(-\d+-of-\d+)?\.bin")
+_DEEPSPEED_SCRIPT = "zero_to_fp32.py"  # whose help has examples of all those names
 
-def package(folder: Path, archive: Path) -> None:
-    """Checks a model folder and writes it to `archive`.
 
-    Links are replaced by their targets, since the Hub's cache is made of links.
+def package(folder: Path, archive: Path, environment: Mapping[str, str] | None = None) -> None:
+    """Checks a model folder and writes it to `archive`, without what only a trainer needs.
+
+    Links are replaced by their targets, since the Hub's cache is made of links. `environment` is
+    the container's, by default this process's: any checkpoint that its settings name is kept.
     """
     if not folder.is_dir():
         raise ToolError(f"{folder} is not a folder. Give the one with the model's files.")
@@ -38,6 +54,9 @@ def package(folder: Path, archive: Path) -> None:
 
     partial = archive.with_name(f".{archive.name}.partial")
     files = [p for p in _files(folder, ()) if wanted(p) and p.resolve() != archive.resolve()]
+    files = _without_trainers_files(
+        folder, files, os.environ if environment is None else environment
+    )
     try:
         # Weights hardly compress, so a higher level would cost minutes for nothing.
         with tarfile.open(partial, "w:gz", compresslevel=1, dereference=True) as tar:
@@ -80,6 +99,82 @@ def _files(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
             yield path
         else:
             raise ToolError(f"{path} is a broken link, or not a file. Mend it or remove it.")
+
+
+def _without_trainers_files(
+    folder: Path, files: list[Path], environment: Mapping[str, str]
+) -> list[Path]:
+    """Returns the files but for checkpoints and training state, and logs what that saves."""
+    names = [path.relative_to(folder) for path in files]
+    unneeded = _trainers_paths(names, _references(folder, names, environment))
+    kept, saved = [], 0
+    for path, name in zip(files, names, strict=True):
+        if unneeded.isdisjoint((name, *name.parents)):
+            kept.append(path)
+        else:
+            saved += path.stat().st_size
+    if outermost := [name for name in unneeded if unneeded.isdisjoint(name.parents)]:
+        listed = some([f"{name}/" if (folder / name).is_dir() else str(name) for name in outermost])
+        logger.info(
+            "Leaving out a trainer's checkpoints and state, which saves %s: %s",
+            format_bytes(saved),
+            listed,
+        )
+    return kept
+
+
+def _references(folder: Path, names: Collection[Path], environment: Mapping[str, str]) -> str:
+    """Returns all the text that could name a file to serve: settings, and code that may run."""
+    texts = list(Configuration.gather(folder, environment).values().values())
+    for name in names:
+        is_code = name.suffix in (".py", ".yaml") and name.name != _DEEPSPEED_SCRIPT
+        if (is_code or name.name == adapters.ADAPTER_CONFIG) and not _checkpoint_of(name):
+            texts.append((folder / name).read_text(errors="replace"))
+    return "\n".join(texts)
+
+
+def _trainers_paths(names: Collection[Path], references: str) -> set[Path]:
+    """Returns the files and folders that nothing refers to, and that hold no only copy."""
+
+    def is_named(path: Path) -> bool:
+        return re.search(rf"(?<![\w-]){re.escape(path.name)}(?![\w-])", references) is not None
+
+    weights = [name for name in names if _WEIGHTS.fullmatch(name.name)]
+    checkpoints = set(filter(None, map(_checkpoint_of, names)))
+    unnamed = {path for path in checkpoints if not is_named(path)}
+    models = [name for name in weights if _checkpoint_of(name) not in unnamed]
+    unneeded = set()
+    for checkpoint in sorted(unnamed):
+        if _ANY_CHECKPOINT.search(references):
+            logger.info("Keeping %s/, since the folder's code looks for checkpoints", checkpoint)
+        elif _is_superseded(checkpoint, weights, models):
+            unneeded.add(checkpoint)
+        else:
+            logger.info("Keeping %s/, since no final model replaces it", checkpoint)
+    with_weights = {name.parent for name in weights}
+    for path in {path for name in names for path in (name, *name.parents)}:
+        is_copy = _SHARDED_WEIGHTS.fullmatch(path.name) and path.parent in with_weights
+        if (is_copy or _RESUME_STATE.fullmatch(path.name)) and not is_named(path):
+            unneeded.add(path)
+    return unneeded
+
+
+def _checkpoint_of(name: Path) -> Path | None:
+    """Returns the checkpoint folder that a file is in. Each folder in adapters/ is an adapter."""
+    found = (path for path in reversed(name.parents) if _CHECKPOINT.fullmatch(path.name))
+    return next((path for path in found if path.parent != Path(adapters.FOLDER)), None)
+
+
+def _is_superseded(checkpoint: Path, weights: Collection[Path], models: Collection[Path]) -> bool:
+    """Whether the run's result is among the `models`: beside its checkpoints, or of their kind.
+
+    A base model in another folder does not replace the checkpoint of an adapter.
+    """
+    kinds = {name.name.startswith("adapter_") for name in weights if checkpoint in name.parents}
+    return any(
+        model.parent == checkpoint.parent or model.name.startswith("adapter_") in kinds
+        for model in models
+    )
 
 
 def _reset_permissions(member: tarfile.TarInfo) -> tarfile.TarInfo:
