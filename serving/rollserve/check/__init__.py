@@ -1,1 +1,1 @@
-"""`rollserve check`: runs a real start-up with no port, and prints what it found."""
+"""`rollserve check`: runs a real start-up with no port, or an estimate, and prints the findings."""

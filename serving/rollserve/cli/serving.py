@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from rollserve.cli.common import reporting_errors
-from rollserve.config import API_KEY, tgi
+from rollserve.config import API_KEY, VARIABLES, tgi, vllm_container
 from rollserve.logs import JSON_LOGS
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def serve(
             "-p",
             min=0,
             max=65535,
-            envvar=["SAGEMAKER_BIND_TO_PORT", "PORT"],
+            envvar=["SAGEMAKER_BIND_TO_PORT", vllm_container.PORT, "PORT"],
             help="0 takes any free one.",
         ),
     ] = 8080,
@@ -116,7 +116,7 @@ def serve(
         from rollserve.server.follower import supervise_follower
         from rollserve.server.run import Options, run
 
-        known = (API_KEY, JSON_LOGS, _NAMESPACE)
+        known = (API_KEY, JSON_LOGS, VARIABLES, _NAMESPACE)
         for name in sorted(name for name in os.environ if name.startswith("ROLLSERVE_")):
             if name not in known:
                 remedy = f"There are {', '.join(known)}; and each setting is OPTION_<KEY>"
@@ -146,6 +146,13 @@ def check(
     context: typer.Context,
     target: Target = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON, and not a table.")] = False,
+    instance_type: Annotated[
+        str | None,
+        typer.Option(help="Load nothing, and estimate whether it fits this, as in ml.g5.2xlarge."),
+    ] = None,
+    volume_size: Annotated[
+        int | None, typer.Option(min=1, help="With --instance-type: the endpoint's volume, in GB.")
+    ] = None,
     model_id: ModelId = None,
     revision: Revision = None,
     dtype: Dtype = None,
@@ -153,18 +160,27 @@ def check(
     trust_remote_code: Trust = False,
     disable_custom_kernels: NoKernels = False,
 ) -> None:
-    """Load and prove a model without serving it. Exits with 1 if serving would fail."""
+    """Load and prove a model, or estimate its fit to an instance. Exits with 1 if it would fail."""
     import msgspec
 
     from rollserve.check import preflight
-    from rollserve.check.table import print_verdict
+    from rollserve.check.table import print_fit, print_verdict
+    from rollserve.fit import estimate_fit
 
+    def print_json(result: msgspec.Struct) -> None:
+        typer.echo(msgspec.json.format(msgspec.json.encode(result)))
+
+    flags = _flags(context)
+    if instance_type is not None:
+        with reporting_errors():
+            fit = estimate_fit(target, instance_type, os.environ, flags, volume_gb=volume_size)
+        (print_json if json else print_fit)(fit)
+        raise typer.Exit(0 if fit.fits else 1)
+    if volume_size:
+        raise typer.BadParameter("--volume-size needs --instance-type")
     with reporting_errors():
-        verdict = preflight.check(target, os.environ, _flags(context))
-    if json:
-        typer.echo(msgspec.json.format(msgspec.json.encode(verdict)))
-    else:
-        print_verdict(verdict)
+        verdict = preflight.check(target, os.environ, flags)
+    (print_json if json else print_verdict)(verdict)
     raise typer.Exit(0 if verdict.ok else 1)
 
 
