@@ -40,8 +40,8 @@ class Target:
         assert event.request
         call = dict(self._call, Body=event.request.data, ContentType=event.request.content_type)
         if event.custom_attributes:
-            both = (call.get("CustomAttributes"), event.custom_attributes)
-            call["CustomAttributes"] = ";".join(filter(None, both))
+            ours = self._call.get("CustomAttributes", "")  # the API key, if there is one
+            call["CustomAttributes"] = f"{ours};{event.custom_attributes}".lstrip(";")
         # Accept is not captured. A reply in any but the usual types was probably asked for.
         kind = event.reply.content_type if event.reply else "json"
         if not any(usual in kind for usual in ("json", "event-stream", "octet-stream")):
