@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import nbformat
@@ -114,3 +115,30 @@ def test_own_handler(execute, aws, tiny_llama):
         read("3-own-handler"), MODEL=tiny_llama
     )
     assert aws.inventory() == []
+
+
+@pytest.mark.parametrize("endpoint", ["", "lmi"])
+def test_replay(execute, aws, tiny_llama, tmp_path, endpoint):
+    sample = ROOT / "notebooks/5-replay.jsonl"
+    if endpoint:  # moto captures nothing, so the sample is put where SageMaker would put it
+        container = {"Image": REPOSITORY, "Environment": {"HF_MODEL_ID": str(tiny_llama)}}
+        aws.sagemaker.create_model(
+            ModelName="lmi", ExecutionRoleArn=ROLE, PrimaryContainer=container
+        )
+        variant = {"VariantName": "AllTraffic", "ModelName": "lmi", "InitialInstanceCount": 1}
+        aws.sagemaker.create_endpoint_config(
+            EndpointConfigName="lmi", ProductionVariants=[variant | {"InstanceType": "ml.m5.large"}]
+        )
+        aws.sagemaker.create_endpoint(EndpointName="lmi", EndpointConfigName="lmi")
+        aws.s3.upload_file(str(sample), BUCKET, "capture/lmi/AllTraffic/2026/01/31/12/a.jsonl")
+    else:
+        shutil.copy(sample, tmp_path)
+    folder = fetch_model(Settings(model_id="HuggingFaceTB/SmolLM2-135M-Instruct"), ROOT)
+    *_, before, after = execute(read("5-replay"), MODEL=folder, ENDPOINT=endpoint)
+    assert "Set this, and replay again:\n  option.reply_profile=dynamic\n" in before
+    assert "8 compared in full" in after
+    assert after.endswith("No differences.\n\nExit status: 0\n")
+    if endpoint:
+        name = aws.sagemaker.describe_endpoint(EndpointName="lmi")["EndpointConfigName"]
+        config = aws.sagemaker.describe_endpoint_config(EndpointConfigName=name)
+        assert config["DataCaptureConfig"]["DestinationS3Uri"] == f"s3://{BUCKET}/capture"
