@@ -2,12 +2,15 @@
 
 import csv
 import io
+from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from rollserve.messages import Input, Output
 from rollserve.messages.input import media_type
 
-_CSV_HEADERS = {"inputs", "question"}
+_CSV_HEADERS = {"inputs", "question", "context"}
 
 
 def decode(
@@ -47,7 +50,7 @@ def encode(
     """
     kind = media_type(content_type)
     if kind == "text/csv":
-        outputs.add(_as_csv(prediction), key)
+        outputs.add(encode_csv(prediction), key)
     elif kind == "tensor/npz":
         outputs.add_as_npz(prediction, key)
     elif kind.startswith("tensor/"):
@@ -71,10 +74,21 @@ def _read_csv(inputs: Input, key: str | None, require_headers: bool) -> list[Any
     return rows
 
 
-def _as_csv(prediction: Any) -> str:
-    rows = prediction.tolist() if hasattr(prediction, "tolist") else prediction
-    if not isinstance(rows, list | tuple):
-        rows = [rows]
+def decode_csv(inputs: Input, require_headers: bool = True) -> Any:
+    """Returns `{"inputs": rows}` of a CSV with a header, or else the array of one with numbers."""
+    if require_headers:
+        return {"inputs": _read_csv(inputs, None, require_headers)}
+    rows = _read_csv(inputs, None, require_headers)
+    try:
+        return np.array(rows, dtype=float).squeeze()
+    except (TypeError, ValueError):
+        raise ValueError("CSV contains non-numeric data, or rows of different lengths.") from None
+
+
+def encode_csv(content: Any) -> str:
+    """Returns rows as CSV. Dicts get a header."""
+    rows = content.tolist() if hasattr(content, "tolist") else content
+    rows = list(rows) if isinstance(rows, list | tuple | Iterator) else [rows]
     text = io.StringIO()
     if rows and isinstance(rows[0], dict):
         writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))

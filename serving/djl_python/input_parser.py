@@ -1,3 +1,3 @@
-from rollserve.messages.formatters import input_formatter
+from rollserve.messages.formatters import init_handler, input_formatter, prediction_handler
 
-__all__ = ["input_formatter"]
+__all__ = ["init_handler", "input_formatter", "prediction_handler"]

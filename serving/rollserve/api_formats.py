@@ -10,8 +10,8 @@ from typing_extensions import NotRequired, TypedDict
 
 from rollserve.errors import ChatTemplateError, GenerationError, RequestError, UnknownAdapterError
 
-# What `/invocations` stands in for: one of LMI's four modes, or TGI.
-Profile = Literal["rolling", "0.23", "async", "dynamic", "tgi"]
+# What `/invocations` stands in for: one of LMI's four modes, TGI, or AWS's vLLM container.
+Profile = Literal["rolling", "0.23", "async", "dynamic", "tgi", "vllm"]
 ApiFormat = Profile | Literal["openai", "anthropic"]
 RequestFailure = RequestError | GenerationError
 
@@ -25,7 +25,14 @@ _ANTHROPIC_KINDS = {
     503: "overloaded_error",
     504: "timeout_error",
 }
-_TGI_ROUTES = ("/", "/generate", "/generate_stream", "/tokenize", "/chat_tokenize", "/health")
+# The routes with a body that AWS's vLLM container has too, beside `/invocations`.
+V1_ROUTES = (
+    "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/messages",
+    "/v1/messages/count_tokens",
+)  # fmt: skip
+POOLING_ROUTES = ("/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")
+VLLM_ROUTES = V1_ROUTES + POOLING_ROUTES
+TGI_ROUTES = ("/", "/generate", "/generate_stream", "/tokenize", "/chat_tokenize", "/health")
 # For the front's own statuses: TGI's status, and its type of error.
 _TGI_REFUSALS = {
     401: (401, "unauthorized"),
@@ -69,11 +76,14 @@ ErrorBody = LmiError | TgiError | OpenAiError | AnthropicError
 
 
 def api_format_of(route: str, profile: Profile = "rolling") -> ApiFormat:
+    route = route.partition("/openai")[2] if route.startswith("/endpoints/") else route
     if route.startswith("/v1/messages"):
         return "anthropic"
-    if route.startswith("/v1/"):
+    if route.startswith("/v1/") or route in POOLING_ROUTES:
         return "openai"
-    return "tgi" if route in _TGI_ROUTES else profile
+    if route in TGI_ROUTES:
+        return "tgi"
+    return "openai" if profile == "vllm" else profile
 
 
 def request_error(api_format: ApiFormat, error: Exception) -> tuple[int, ErrorBody]:

@@ -20,6 +20,7 @@ T = TypeVar("T")
 JSON_LOGS = "ROLLSERVE_JSON_LOGS"  # a variable, so that workers and their ranks inherit it
 SECRET_NAME = re.compile(r"token(?!s|izer)|secret|password|credential|key$", re.IGNORECASE)
 
+_LEVEL = "SAGEMAKER_CONTAINER_LOG_LEVEL"
 _PROGRESS_SECONDS = 5
 _SHORTEST_SECRET = 8  # anything shorter would be found in innocent text
 _URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]{1,512}@")
@@ -83,6 +84,11 @@ def log_handler() -> logging.Handler:
 
 def configure_logging() -> None:
     logging.basicConfig(level=logging.INFO, handlers=[log_handler()])
+    if level := os.getenv(_LEVEL, "").strip().upper():
+        try:
+            logging.getLogger().setLevel(int(level) if level.isdigit() else level)
+        except ValueError:
+            logger.warning("%s=%s is no level. Use a number, or the likes of INFO.", _LEVEL, level)
     logging.captureWarnings(True)
     for chatty in ("httpx", "httpx2", "botocore"):  # they log each request, or each key found
         logging.getLogger(chatty).setLevel(logging.WARNING)

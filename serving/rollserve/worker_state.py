@@ -13,3 +13,6 @@ properties: dict[str, str] = {}
 # The kind of batch that the built-in handler has started, if any. It batches requests by itself,
 # and takes over any other ranks, so the worker must then do neither.
 built_in_batch: Literal["rolling", "dynamic"] | None = None
+
+# Whether the user's code has made a SessionManager, and so opens and closes sessions itself.
+has_session_manager = False

@@ -47,13 +47,13 @@ def test_start_up_names_what_will_not_do_as_was_meant(folder):
         option.predict_timeout=240
         option.model_loading_timeout=7200
     """
-    env = {"OPTION_MAX_MODEL_LEN": "99", "SM_VLLM_MAX_MODEL_LEN": "9", "SM_SGLANG_TP": "1"}
+    env = {"OPTION_MAX_MODEL_LEN": "99", "SM_SGLANG_MAX_MODEL_LEN": "9", "SM_SGLANG_TP": "1"}
     with Server(model_folder(folder, properties), env=env) as server:
         assert server.info["max_model_len"] == 200
         assert server.generate(PROMPT)["generated_text"] == tiny.Oracle(folder).text(PROMPT, 30)
     findings = json.dumps(json.loads(run("check", folder, "--json", env=env).stdout))
     for words in (
-        "SM_VLLM_MAX_MODEL_LEN is another container's, and is not read. The nearest setting is "
+        "SM_SGLANG_MAX_MODEL_LEN is another container's, and is not read. The nearest setting is "
         "option.max_model_len",
         "SM_SGLANG_TP is another container's",
         "(from OPTION_MAX_MODEL_LEN) is overridden, from serving.properties",
@@ -98,9 +98,14 @@ def test_an_unknown_parser_fails_only_the_requests_that_need_it(tiny_llama, tmp_
 
 
 def test_a_setting_that_would_change_replies_stops_start_up(folder):
-    log = refusal(model_folder(folder, "option.bedrock_compat=true\noption.lora_modules=a=b"))
+    log = refusal(model_folder(folder, "option.bedrock_compat=true\noption.pooler_config={}"))
     assert "option.bedrock_compat" in log.splitlines()[-1]
-    assert "option.lora_modules" in log.splitlines()[-1]
+    assert "option.pooler_config" in log.splitlines()[-1]
+
+
+def test_a_model_that_only_another_containers_variable_names(tmp_path):
+    log = refusal(tmp_path, env={"SM_SGLANG_MODEL_PATH": "org/name"})
+    assert "SM_SGLANG_MODEL_PATH is another container's" in log
 
 
 def test_decoding_strategy(folder):

@@ -67,7 +67,11 @@ def test_two_models_answer_each_as_itself_and_leave_no_memory(server, root, tiny
     assert [model["modelName"] for model in first["models"] + last["models"]] == list(folders)
     assert "nextPageToken" not in last
     assert "not-inherited" not in server.log
-    assert server.http.get("/models/llama").json()["modelUrl"] == str(urls[0])
+    (workflow,) = server.http.get("/models/llama").json()  # as DJL's own tests read it
+    (model,) = workflow["models"]
+    assert (workflow["workflowName"], model["modelUrl"]) == ("llama", str(urls[0]))
+    assert (model["status"], model["loadedAtStartup"]) == ("Healthy", False)
+    assert [worker["status"] for worker in model["workerGroups"][0]["workers"]] == ["READY"]
     for name, folder in folders.items():
         expected = {"generated_text": tiny.Oracle(folder).text("Gulls", 30)}
         assert server.post({"inputs": "Gulls"}, f"/models/{name}/invoke").json() == expected

@@ -3,7 +3,6 @@
 import io
 import json
 import shutil
-import textwrap
 
 import numpy as np
 import pytest
@@ -13,20 +12,13 @@ from PIL import Image
 
 from rollserve.artifacts.locate import Deployment
 from rollserve.errors import StartupError
-from rollserve.server.api_key import find_api_key
+from rollserve.server.api_key import ApiKey, find_api_key
 from tests.server.test_requirements import OFFLINE, add_wheel
-from tests.support.server import Server, refusal, run
+from tests.support.server import Server, refusal, run, write
 
 JSON, CSV, NPY = "application/json", "text/csv", "application/x-npy"
 HANDLER = "from djl_python import Output\ndef handle(inputs): return Output().add('LMI')"
 ECHO = "def model_fn(model_dir): return lambda inputs: inputs\n"
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(textwrap.dedent(text))
-    return folder
 
 
 def send(server, content, kind, accept="*/*"):
@@ -275,7 +267,6 @@ def test_a_program_that_would_not_run_is_refused(tmp_path, monkeypatch, files, r
 
 
 ASYNC_SERVICE = {"OPTION_ENTRYPOINT": "djl_python.lmi_vllm.vllm_async_service"}
-STANDARD = "async def custom_sagemaker_invocation_handler(request): ..."
 REFUSED = {
     "both transform_fn and input_fn": (
         {"code/inference.py": "def transform_fn(a, b, c, d): ...\ndef input_fn(a, b): ..."},
@@ -285,19 +276,6 @@ REFUSED = {
     "Of the toolkits there is only": ({"code/inference.py": "import sagemaker_inference.x"}, {}),
     "keeps /": ({"code/inference.py": ECHO, "model.py": "import djl_python"}, {}),
     "defines model_fn, which djl_python": ({"model.py": ECHO}, ASYNC_SERVICE),
-    "supported: custom_sagemaker_invocation_handler": ({"model.py": STANDARD}, {}),
-    "supported: the import of model_hosting_container_standards": (
-        {"model.py": "import model_hosting_container_standards.sagemaker"},
-        ASYNC_SERVICE,
-    ),
-    "supported: CUSTOM_FASTAPI_PING_HANDLER": (
-        {"config.json": "{}"},
-        {"CUSTOM_FASTAPI_PING_HANDLER": "own.py:ping"},
-    ),
-    "own.py (CUSTOM_SCRIPT_FILENAME)": (
-        {"config.json": "{}", "own.py": STANDARD},
-        {"CUSTOM_SCRIPT_FILENAME": "own.py"},
-    ),
 }
 
 
@@ -314,7 +292,9 @@ def test_check_loads_the_script(tmp_path):
     assert verdict["findings"][-1]["message"] == "OSError: no weights"
 
 
-@pytest.mark.parametrize(("environ", "key"), [({}, None), ({"MAX_INPUT_TOKENS": "9"}, "k")])
+@pytest.mark.parametrize(
+    ("environ", "key"), [({}, None), ({"MAX_INPUT_TOKENS": "9"}, ApiKey(("k",)))]
+)
 def test_api_key_is_the_scripts_unless_the_deployment_is_tgis(tmp_path, environ, key):
     deployment = Deployment.locate(str(write(tmp_path, {"code/inference.py": ECHO})), environ)
     assert find_api_key(environ | {"API_KEY": "k"}, deployment) == key

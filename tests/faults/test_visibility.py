@@ -10,7 +10,7 @@ from botocore.exceptions import ClientError
 
 from rollserve.artifacts.locate import Deployment
 from rollserve.errors import SettingsError
-from rollserve.server.api_key import find_api_key
+from rollserve.server.api_key import ApiKey, find_api_key
 from rollserve.server.cloudwatch import EmbeddedMetrics
 from tests.faults.bodies import lmi
 from tests.support import tiny
@@ -160,7 +160,7 @@ def test_a_handler_never_sees_the_key_and_its_errors_forge_no_lines(tmp_path):
         assert "\n  2026-01-01 forged\\r\\x1b[2J https://(hidden)@host/" in server.log
 
 
-@pytest.mark.parametrize(("own_code", "expected"), [(False, "k"), (True, None)])
+@pytest.mark.parametrize(("own_code", "expected"), [(False, ApiKey(("k",))), (True, None)])
 def test_tgis_variable_is_a_key_unless_a_handler_may_want_it(tmp_path, own_code, expected, caplog):
     model_folder(tmp_path, handler="pass" if own_code else None)
     assert find_api_key({"API_KEY": "k"}, Deployment.locate(str(tmp_path), {})) == expected

@@ -294,6 +294,44 @@ def test_the_processor_for_gpus_changes_only_its_own_rows(rows):
     assert logits.isfinite().sum(1).tolist() == [1 if slot == 2 else 9 for slot in rows]
 
 
+AWS_HANDLER = """
+    import uuid
+    import model_hosting_container_standards.sagemaker as standards
+    from fastapi import Request
+    from fastapi.responses import JSONResponse
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    @standards.custom_invocation_handler
+    async def invoke(request: Request):
+        body, engine = await request.json(), request.app.state.engine_client
+        kind = RequestOutputKind[body.pop("kind", "CUMULATIVE")]
+        params = SamplingParams(temperature=0, max_tokens=8, logprobs=1, output_kind=kind)
+        try:
+            outputs = [o async for o in engine.generate(body["prompt"], params, str(uuid.uuid4()))]
+        except ValueError as error:
+            return JSONResponse({"error": str(error)}, 400)
+        return [[o.outputs[0].text, list(o.outputs[0].token_ids), o.finished] for o in outputs]
+"""
+
+
+def test_a_handler_for_awss_container_generates_by_the_engine_client(weights, oracle, tmp_path):
+    env = {"SM_VLLM_BLOCK_SIZE": "32", "SM_VLLM_MAX_NUM_SEQS": "4", "SM_VLLM_LOAD_FORMAT": "auto"}
+    text, ids = oracle.text("Gulls", 8), oracle.tokens("Gulls", 8)
+    with serving(weights, tmp_path, env, AWS_HANDLER) as server:
+        assert (server.info["backend"], server.info["max_batch_size"]) == ("vllm", 4)
+        kinds = ("CUMULATIVE", "FINAL_ONLY", "DELTA")
+        growing, final, deltas = at_once(
+            lambda kind: server.post({"prompt": "Gulls", "kind": kind}).json(), kinds
+        )
+        assert [growing[-1]] == final == [[text, ids, True]]
+        assert [len(token_ids) for _, token_ids, _ in growing] == list(range(1, 9))
+        assert "".join(delta[0] for delta in deltas) == text
+        by_ids = {"prompt": {"prompt_token_ids": oracle.tokenizer.encode("Gulls")}}
+        assert server.post(by_ids).json() == growing
+        assert server.post({"prompt": "Gulls " * 999}).status_code == 400
+
+
 def test_the_gpu_check_has_stages_for_it(tmp_path):
     stages = ["--stage", "vllm", "--stage", "vllm-throughput"]
     done = run("gpu-check", "--rehearse", *stages, "--json", tmp_path / "out.json", env=ENV)

@@ -71,7 +71,8 @@ def test_a_caller_that_is_named_shares_only_with_itself(server, field, route, ke
             (body["parameters"] if is_nested else body).update(names)
         return cached_tokens(server, body, route, names if field == SESSION else None) > 0
 
-    order = ["ann", "bob", None, "ann", None]
+    ann, bob = (server.open_session() if field == SESSION else name for name in ("ann", "bob"))
+    order = [ann, bob, None, ann, None]
     assert list(map(hits, order)) == [False, False, False, True, True]
 
 

@@ -62,6 +62,13 @@ def model_folder(folder, properties="", handler=None):
     return folder
 
 
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+    return folder
+
+
 class Server:
     def __init__(self, *arguments, env=None, cwd=None, wait=True, command=None):
         self.process = subprocess.Popen(
@@ -144,6 +151,11 @@ class Server:
         return self.http.post(
             route, content=json.dumps(body), headers={"Content-Type": "application/json"}
         )
+
+    def open_session(self):
+        reply = self.post({"requestType": "NEW_SESSION"})
+        assert reply.status_code == 200, reply.text
+        return reply.headers["X-Amzn-SageMaker-New-Session-Id"].partition(";")[0]
 
     def raw_post(self, body, route="/invocations", claimed=0):
         """A socket on which the request has gone out. It may claim to be longer than it is."""

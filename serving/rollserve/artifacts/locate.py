@@ -12,7 +12,7 @@ from rollserve.artifacts.archive import is_archive, unpack
 from rollserve.artifacts.gguf_files import gguf_models_in, is_gguf
 from rollserve.artifacts.hub_scripts import fetch_script
 from rollserve.artifacts.scratch import Scratch
-from rollserve.config import SAGEMAKER_MODEL_DIR
+from rollserve.config import SAGEMAKER_MODEL_DIR, hosting_standards
 from rollserve.config.adapters import ADAPTER_CONFIG, stray_adapters
 from rollserve.config.entry_point import SCRIPT, find_script, is_for_lmi, script_in
 from rollserve.config.settings import Settings
@@ -101,8 +101,11 @@ class Deployment:
             model_dir = fetch_script(weights, settings) or model_dir
 
         if not (settings.model_id or settings.entry_point or holds_a_model(model_dir)):
-            raise StartupError(why_not_a_model(model_dir or Path.cwd()))
-        script = find_script(model_dir, settings) if model_dir else None
+            # Another container's variable may be what names the model.
+            reasons = [why_not_a_model(model_dir or Path.cwd()), *configuration.unread]
+            raise StartupError("\n".join(reasons))
+        is_hosted = hosting_standards.mark_of(model_dir, environ)
+        script = find_script(model_dir, settings) if model_dir and not is_hosted else None
         return cls(model_dir, configuration, settings, scratch, script)
 
     @cached_property
@@ -203,6 +206,8 @@ def holds_a_model(folder: Path | None) -> bool:
     if folder is None:
         return False
     if any((folder / name).exists() for name in MARKS_OF_A_MODEL) or gguf_models_in(folder):
+        return True
+    if any(path.is_relative_to(folder) for path in hosting_standards.files_of(folder, os.environ)):
         return True
     code = folder / "code"  # which LMI's examples pack, and is then itself the model's folder
     return script_in(folder) is not None and not (

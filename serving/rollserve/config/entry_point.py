@@ -84,10 +84,6 @@ def is_for_lmi(path: Path, handler: str = "handle") -> bool:
 
 def names_in(path: Path) -> set[str]:
     """Returns the names that a file defines at its top level, and the packages that it imports."""
-    try:
-        module = ast.parse(path.read_bytes())
-    except (OSError, SyntaxError, ValueError):  # which importing it will report, if it comes to it
-        return set()
     names: set[str] = set()
 
     def visit(node: ast.AST, is_top: bool) -> None:
@@ -105,8 +101,16 @@ def names_in(path: Path) -> set[str]:
         for child in ast.iter_child_nodes(node):
             visit(child, is_top)
 
-    visit(module, is_top=True)
+    visit(parse(path), is_top=True)
     return names
+
+
+def parse(path: Path) -> ast.Module:
+    """Returns a file's syntax tree, which is empty if the file is missing or wrong."""
+    try:
+        return ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):  # which importing it will report, if it comes to it
+        return ast.Module([], [])
 
 
 def _module_name() -> str:

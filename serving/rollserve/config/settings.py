@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from rollserve.api_formats import Profile
-from rollserve.config import MAX_DRAFT, tgi, torchserve
+from rollserve.config import MAX_DRAFT, tgi, torchserve, vllm_container
 from rollserve.errors import SettingsError
 
 # LMI writes these without `option.`. Either way is accepted for any key, as it is there.
@@ -38,12 +38,14 @@ UNPREFIXED = frozenset(
 ALIASES = {
     "data_type": "dtype",
     "entrypoint": "entryPoint",
+    "lora_modules": "lora_adapters",
     "max_dynamic_batch_size": "batch_size",
     "max_input_length": "max_input_tokens",
     "max_num_batched_tokens": "max_rolling_batch_prefill_tokens",
     "max_num_seqs": "max_rolling_batch_size",
     "min_workers": "minWorkers",
     "max_workers": "maxWorkers",
+    "model": "model_id",
     "num_speculative_tokens": "speculative_length",
     "pipeline_parallel_size": "pipeline_parallel_degree",
     "quantization": "quantize",
@@ -121,6 +123,25 @@ def _media_limits(text: str) -> str:
     return text
 
 
+def _first_name(text: str) -> str:
+    """Returns the first of the names that vLLM's flag may list, which is the one in its replies."""
+    return next(iter(vllm_container.words(text)), "")
+
+
+def _adapter_list(text: str) -> str:
+    """Returns adapters as TGI lists them. vLLM has `name=path` or an object for each."""
+    entries = []
+    for word in vllm_container.words(text):
+        match json.loads(word) if word.startswith("{") else None:
+            case {"name": name, "path": path}:
+                entries.append(f"{name}={path}")
+            case None:
+                entries += re.split(r"(?<![,=\s])\s+(?=[^\s/,=]+=)", word)
+            case _:
+                raise ValueError(word)
+    return ",".join(entries)
+
+
 def _rope_scaling(text: str) -> str:
     return text if text in ("linear", "dynamic") else _json_object(text)
 
@@ -160,7 +181,9 @@ class Settings(BaseModel):
 
     model_id: str | None = None
     revision: str | None = None
-    served_model_name: str | None = None
+    served_model_name: Annotated[
+        str | None, AfterValidator(_first_name), Field(description="a name, or a JSON list of them")
+    ] = None
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     hf_overrides: _Json = "{}"
@@ -172,6 +195,8 @@ class Settings(BaseModel):
     task: Annotated[
         str | None, BeforeValidator(lambda name: None if name.lower() == "auto" else name.lower())
     ] = None
+    runner: Annotated[Literal["auto", "generate", "pooling"], _lower] = "auto"
+    convert: Annotated[Literal["auto", "none", "embed", "classify"], _lower] = "auto"
     normalize: bool = True
     trust_remote_code: bool = False
     dtype: Annotated[
@@ -226,7 +251,11 @@ class Settings(BaseModel):
     disable_custom_kernels: bool = False
     fallback: bool = True
     enable_lora: bool = False
-    lora_adapters: str | None = None
+    lora_adapters: Annotated[
+        str | None,
+        AfterValidator(_adapter_list),
+        Field(description='name=path,name=path, or JSON objects with a "name" and a "path"'),
+    ] = None
     language_model_only: bool = False
     limit_mm_per_prompt: Annotated[
         str, AfterValidator(_media_limits), Field(description='a JSON object such as {"image": 4}')
@@ -235,7 +264,7 @@ class Settings(BaseModel):
     allowed_media_domains: str = ""
 
     reply_profile: Annotated[
-        Literal["auto", "rolling", "0.23", "async", "dynamic", "tgi"], _lower
+        Literal["auto", "rolling", "0.23", "async", "dynamic", "tgi", "vllm"], _lower
     ] = "auto"
     output_formatter: Annotated[Literal["json", "jsonlines", "sse", "none"], _lower] = "none"
     tgi_compat: bool = False
@@ -249,6 +278,10 @@ class Settings(BaseModel):
     generation_config: str = "auto"
     override_generation_config: _Json = "{}"
     decoding_strategy: Annotated[Literal["greedy", "sampling", "contrastive"], _lower] = "greedy"
+
+    enable_stateful_sessions: bool | None = None
+    sessions_expiration: Annotated[int, _Count] = 1200
+    sessions_path: str | None = None
 
     others: dict[str, str] = Field({}, exclude=True)  # the keys that are not ours, for vLLM
 
@@ -291,6 +324,12 @@ class Settings(BaseModel):
     def cpu_replicas(self) -> int:
         """The number of replicas on CPUs. It is fixed, where LMI's would grow under load."""
         return min(self.min_workers or self.max_workers or 1, self.max_workers or 2**31)
+
+    @property
+    def has_sessions(self) -> bool:
+        """They are on by default as in LMI, and off as in AWS's vLLM container."""
+        given = self.enable_stateful_sessions
+        return self.profile != "vllm" if given is None else given
 
     @property
     def lora(self) -> bool:
@@ -365,8 +404,9 @@ KEYS = {
 # Other servers' keys that change nothing here, each with the values that say what we do anyway.
 _ANY: tuple[str, ...] = ()
 NOT_HONOURED: dict[str, tuple[str, ...]] = {
-    "enable_stateful_sessions": ("false",),
     "load_on_devices": _ANY,
+    "sessions_s3url": _ANY,
+    **dict.fromkeys(vllm_container.NOT_HONOURED, ("false",)),
     **dict.fromkeys(tgi.NOT_HONOURED, ("false",)),
     **dict.fromkeys(torchserve.NOT_HONOURED, ("false",)),
 }
@@ -375,10 +415,8 @@ NOT_HONOURED: dict[str, tuple[str, ...]] = {
 # Each has the values that are harmless.
 CHANGE_REPLIES: dict[str, tuple[str, ...]] = {
     "bedrock_compat": ("false",),
-    "runner": ("auto", "generate"),
-    "convert": ("auto", "none"),
-    **dict.fromkeys(("lora_modules", "pooler_config", "override_pooler_config"), _ANY),
-    "tokenizer_config_path": _ANY,
+    **dict.fromkeys(("pooler_config", "override_pooler_config", "tokenizer_config_path"), _ANY),
+    **vllm_container.CHANGE_REPLIES,
 }
 CHANGE_REPLIES_UNLESS_ON_VLLM: dict[str, tuple[str, ...]] = {
     "disable_sliding_window": ("false",),
@@ -403,6 +441,7 @@ HINTS = frozenset(
         "enable_reasoning",
         "chat_template_content_format",
         *tgi.HINTS,
+        *vllm_container.HINTS,
     ]
 )
 

@@ -7,13 +7,14 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rollserve.config import API_KEY, adapters, tgi, torchserve
+from rollserve.config import API_KEY, adapters, hosting_standards, tgi, torchserve, vllm_container
 from rollserve.config.properties import read_properties, tidy
 from rollserve.config.settings import (
     ALIASES,
     CHANGE_REPLIES,
     CHANGE_REPLIES_UNLESS_ON_VLLM,
     HINTS,
+    KEYS,
     KNOWN,
     NOT_HONOURED,
     UNPREFIXED,
@@ -21,6 +22,7 @@ from rollserve.config.settings import (
     Settings,
     full_name,
 )
+from rollserve.config.unread import stem_of, unread_variables, why_unread
 from rollserve.config.vllm import starts_from_vllm
 from rollserve.logs import SECRET_NAME
 
@@ -53,6 +55,8 @@ _LAST_RESORTS = {
     "DISABLE_CUSTOM_KERNELS": "disable_custom_kernels",
     **{name.upper(): key for name, key in tgi.UNMISTAKABLE.items()},
     "SAGEMAKER_ENABLE_STATEFUL_SESSIONS": "enable_stateful_sessions",
+    "SAGEMAKER_SESSIONS_EXPIRATION": "sessions_expiration",
+    "SAGEMAKER_SESSIONS_PATH": "sessions_path",
     "SAGEMAKER_TS_BATCH_SIZE": "batch_size",
     "SAGEMAKER_TS_MAX_BATCH_DELAY": "max_batch_delay",
 }
@@ -66,11 +70,6 @@ _LMI_MARKS = (
     "TENSOR_PARALLEL_DEGREE",
 )
 _TEMPLATE = re.compile(r"\{[{%]")  # Jinja, in which a `#` does not begin a comment
-# What configures AWS's vLLM, SGLang, Triton, TorchServe and multi-model containers.
-_OTHER_CONTAINERS = re.compile(
-    r"(SM_VLLM|SM_SGLANG|SAGEMAKER_TRITON|SAGEMAKER_TS|SAGEMAKER_MODEL_SERVER|MMS)_\w+"
-    r"|TS_(DEFAULT|MAX|JOB)_\w+|SERVING_LOAD_MODELS"
-)
 _REAL_TIME_SECONDS = 60  # for which SageMaker waits on an unstreamed call
 _START_UP_SECONDS = 3600  # and, at most, on a container's first health check
 
@@ -90,7 +89,7 @@ class Configuration:
 
     properties: dict[str, Property]  # by the name that a handler sees: without `option.`
     overridden: list[tuple[str, Property]] = field(default_factory=list)  # values that lost, by key
-    unread: list[str] = field(default_factory=list)  # other containers' variables
+    unread: list[str] = field(default_factory=list)  # a warning for each such variable or file
 
     @classmethod
     def gather(
@@ -110,11 +109,10 @@ class Configuration:
             for name in (key, spelling):  # a user's handler looks for the spelling that they used
                 properties.setdefault(name, Property(value, source, written))
         sources = {entry.source for entry in (*properties.values(), *(e for _, e in overridden))}
-        unread = [name for name in environ if _OTHER_CONTAINERS.fullmatch(name)]
         differing = [
             (k, e) for k, e in overridden if e.value.lower() != properties[k].value.lower()
         ]
-        return cls(properties, differing, sorted(set(unread) - sources))
+        return cls(properties, differing, list(_unread(model_dir, environ, sources)))
 
     def replacing(self, key: str, value: str) -> "Configuration":
         """Returns a copy in which a key has a new value, under each of its spellings."""
@@ -154,18 +152,14 @@ class Configuration:
             elif key == "engine" and entry.value.lower() not in ("python", "mpi", "deepspeed"):
                 found.append(f"{where} is {entry.value}; the model is served by rollserve's own.")
             elif key not in KNOWN and key not in ALIASES:
-                found.append(
-                    f"{where} is not a rollserve setting, so only your own handler will see it."
-                    + suggestion_for(key)
-                )
+                effect = "so only your own handler will see it"
+                if entry.source.startswith(vllm_container.PREFIX):
+                    effect = "so it has an effect only where vLLM serves"
+                found.append(f"{where} is not a rollserve setting, {effect}.{suggestion_for(key)}")
         for key, lost in self.overridden:
             winner = self.properties[key].source
             found.append(f"{lost.written} (from {lost.source}) is overridden, from {winner}.")
-        for name in self.unread:
-            stem = re.sub(r"^(SM_[A-Z]+|SAGEMAKER_MODEL_SERVER)_", "", name)
-            nearest = (f" The nearest setting is {key}." for key in _nearest(stem))
-            found.append(f"{name} is another container's, and is not read.{''.join(nearest)}")
-        return [*found, *self._timeout_warnings()]
+        return [*found, *self.unread, *self._timeout_warnings()]
 
     def _timeout_warnings(self) -> Iterator[str]:
         settings = self.settings()
@@ -240,6 +234,8 @@ def _candidates(
     yield from named(_ABOVE_THE_FILE)
     if megabytes := environ.get(_PAYLOAD_IN_MB):  # 0 is no limit
         yield "max_request_size", "1TiB" if megabytes == "0" else f"{megabytes}MiB", _PAYLOAD_IN_MB
+    # Above the file, which may have come with the weights, and which that container never reads.
+    yield from ((full_name(k), value, v) for k, value, v in vllm_container.properties(environ))
     if model_dir and (model_dir / PROPERTIES_FILE).exists():
         in_file = read_properties(model_dir / PROPERTIES_FILE)
         # A key with the prefix wins over the same key without.
@@ -251,6 +247,10 @@ def _candidates(
     yield from named(
         {v: k for v, k in prefixed("SERVING_").items() if ALIASES.get(k, k) in UNPREFIXED}
     )
+    looks_like_lmis = any(map(environ.get, _LMI_MARKS))
+    vllm_mark = None if looks_like_lmis else _vllm_container_mark(model_dir, environ)
+    if vllm_mark and environ.get("HF_MODEL_ID") and model_dir and _has_weights(model_dir):
+        yield full_name("model_id"), str(model_dir), "the model folder, as in AWS's vLLM container"
     yield from named(_LAST_RESORTS)
     if model_dir and any(model_dir.glob(f"{adapters.FOLDER}/*/adapter_config.json")):
         yield full_name("enable_lora"), "true", f"the {adapters.FOLDER}/ folder"
@@ -258,10 +258,41 @@ def _candidates(
     # TGI's plainest names, such as DTYPE, could mean anything to a user's own handler.
     own_files = (PROPERTIES_FILE, "model.py", "code/inference.py", torchserve.MANIFEST)
     has_files = model_dir and any((model_dir / name).exists() for name in own_files)
-    if not (has_files or any(map(environ.get, _LMI_MARKS))):
+    if vllm_mark:
+        yield full_name("reply_profile"), "vllm", f"{vllm_mark}, as in AWS's vLLM container"
+    elif not (has_files or looks_like_lmis):
         yield from named(tgi.VARIABLES)
         if mark := next(filter(environ.get, tgi.MARKS), None):
             yield full_name("reply_profile"), "tgi", f"TGI's {mark}"
+
+
+def _vllm_container_mark(model_dir: Path | None, environ: Mapping[str, str]) -> str | None:
+    """Returns what shows a deployment to be written for AWS's vLLM container, if anything does."""
+    variables = vllm_container.variables(environ)
+    return variables[0] if variables else hosting_standards.mark_of(model_dir, environ)
+
+
+def _has_weights(folder: Path) -> bool:
+    weights = (*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin"))
+    return (folder / "config.json").exists() and any("adapter_" not in f.name for f in weights)
+
+
+def _unread(model_dir: Path | None, environ: Mapping[str, str], read: set[str]) -> Iterator[str]:
+    """Yields a warning for each variable or file that was meant for a server, and has no effect."""
+    for name in unread_variables(environ, read):
+        yield why_unread(name, _nearest(stem_of(name)))
+    for name in vllm_container.variables(environ):
+        key = vllm_container.key_of(name)
+        ours = KEYS.get(ALIASES.get(key, key))
+        is_off_anyway = (ours and ours.default is False) or key in HINTS or key.startswith("no_")
+        if environ[name].strip().lower() == "false" and not is_off_anyway:
+            yield (
+                f"{name}=false keeps the default, as in AWS's vLLM container. To turn off what is "
+                f"on by default, set {vllm_container.PREFIX}NO_{key.upper()}=true."
+            )
+    if model_dir and hosting_standards.has_misplaced_script(model_dir, environ):
+        remedy = f"{hosting_standards.FILE_NAME}=code/model.py"
+        yield f"code/model.py is not run, here or in AWS's vLLM container. Set {remedy}."
 
 
 def suggestion_for(key: str, also_known: Collection[str] = ()) -> str:
@@ -271,7 +302,7 @@ def suggestion_for(key: str, also_known: Collection[str] = ()) -> str:
 
 def _nearest(key: str, also_known: Collection[str] = ()) -> list[str]:
     """Returns the known key that was probably meant, in a list that is empty if none is near."""
-    by_lower_case = {known.lower(): known for known in (*KNOWN, *also_known)}
+    by_lower_case = {known.lower(): known for known in (*(KNOWN - HINTS), *also_known)}
     stem = key.lower().rpartition(".")[2] or key
     matches = difflib.get_close_matches(stem, by_lower_case, n=1)
     return [full_name(by_lower_case[match]) for match in matches]

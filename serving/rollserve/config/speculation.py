@@ -8,6 +8,7 @@ from rollserve.config.settings import Settings
 from rollserve.errors import SettingsError
 
 _LOOKUP_NAMES = ("ngram", "[ngram]")  # which vLLM takes in place of a model
+_SAGEMAKERS_OWN = "sagemaker"  # a draft model that only LMI's image can fetch
 
 
 class _VllmConfig(BaseModel):
@@ -42,6 +43,8 @@ class Speculation(NamedTuple):
         if vllm.method not in (None, "draft_model", *_LOOKUP_NAMES):
             return cls(length, other_method=vllm.method)
         model, revision = settings.speculative_draft_model, None
+        if model == _SAGEMAKERS_OWN:
+            return cls(length, other_method=model)
         if not model and vllm.method not in _LOOKUP_NAMES:
             model, revision = vllm.model, vllm.revision
         if vllm.method == "draft_model" and not model:

@@ -21,6 +21,7 @@ _SETTINGS = UNMISTAKABLE | {
     "num_shard": "tensor_parallel_degree",
     **{name: name for name in ("rope_scaling", "rope_factor", "tokenizer_config_path")},
 }
+_VARIABLES_ONLY = dict.fromkeys(("prefix_caching", "use_prefix_caching"), "enable_prefix_caching")
 _ALSO_OURS = ("model_id", "revision", "dtype", "quantize", "trust_remote_code")
 HINTS = (
     "max_best_of", "max_stop_sequences", "max_top_n_tokens", "max_client_batch_size",
@@ -36,7 +37,7 @@ NOT_HONOURED = (
 _SWITCHES = ("disable_grammar_support", "messages_api_enabled", "enable_prefill_logprobs")
 
 _KEYS = _SETTINGS | {name: name for name in (*HINTS, *NOT_HONOURED)}
-VARIABLES = {name: name for name in _ALSO_OURS} | _KEYS
+VARIABLES = {name: name for name in _ALSO_OURS} | _KEYS | _VARIABLES_ONLY
 VARIABLES = {name.upper(): key for name, key in VARIABLES.items()}
 
 # Variables that show a deployment to have been written for TGI, whose replies it then expects.

@@ -10,7 +10,8 @@ _ANY_BACKEND = ("auto", "disable", "lmi-dist", "trtllm")
 
 # The engine arguments that are never passed on, and what takes their place.
 NOT_PASSED_ON = {
-    "model": "option.model_id names the model",
+    "tokenizer_mode": "rollserve tokenizes",
+    "config_format": "the files that transformers reads are served",
     "skip_tokenizer_init": "the tokenizer is needed",
     "stream_interval": "every token is sent as it comes",
     "data_parallel_size": "spare GPUs hold replicas",

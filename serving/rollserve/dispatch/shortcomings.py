@@ -71,6 +71,8 @@ def _keys_not_taken(settings: Settings, proved: Proved, attempt: Attempt) -> Ite
     for key in sorted(others):
         if key in NOT_PASSED_ON:
             yield f"option.{key} is not passed on to vLLM: {NOT_PASSED_ON[key]}."
+        elif key in proved.option_names:
+            yield f"option.{key}={settings.others[key]} is not needed, so vLLM is not given it."
         else:
             nor = "nor vLLM's" if attempt.backend == "vllm" else "and vLLM does not serve"
             seen = "so only your own handler will see it"

@@ -56,8 +56,8 @@ def make_speculator(model: Model, draft: Checkpoint | None, proved: Proved) -> S
         return None
     if wanted.other_method:
         report.warn(
-            f"The method {wanted.other_method} of option.speculative_config is not supported, so "
-            "drafts come from the prompt. Use ngram, or draft_model."
+            f"Speculation by the method {wanted.other_method} is not supported, so drafts come "
+            "from the prompt. Use ngram, or name a draft model."
         )
     if keys := wanted.ignored_keys:
         report.warn(f"These keys of option.speculative_config have no effect: {', '.join(keys)}.")

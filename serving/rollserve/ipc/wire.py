@@ -32,6 +32,9 @@ class Call(_Message):
     arrived: float = 0.0  # by the monotonic clock
     resume_log: bytes = b""  # from the CallProgress of workers that died during it
     scheduled: list[str] = []  # the sequences that those had taken up
+    # As they came, for the user's middleware. `properties` has the custom attributes mixed in.
+    path: str = ""
+    headers: dict[str, str] = {}
 
 
 class Lockstep(_Message):
@@ -53,8 +56,10 @@ class Progress(_Message):
 
 
 class Ready(_Message):
-    lost_adapters: list[str]
+    lost_adapters: list[str]  # which it could not load, and does without
     may_repeat: bool  # calls run none of the user's code, so making one again is harmless
+    answers_ping: bool  # by a handler of the user's
+    keeps_sessions: bool  # so the front must not
 
 
 class LoadFailed(_Message):

@@ -10,9 +10,12 @@ from rollserve.weights.checkpoint import Checkpoint
 
 _ALIASES = {
     **dict.fromkeys(("text2text-generation", "conversational", "generate"), GENERATION),
+    "image-text-to-text": GENERATION,
     **dict.fromkeys(("summarization", "translation"), GENERATION),
-    **dict.fromkeys(("feature-extraction", "sentence-similarity", "embed"), EMBEDDING),
-    **dict.fromkeys(("sentiment-analysis", "text-ranking"), "text-classification"),
+    **dict.fromkeys(("feature-extraction", "sentence-similarity", "embed", "embedding"), EMBEDDING),
+    **dict.fromkeys(
+        ("sentiment-analysis", "text-ranking", "classify", "score"), "text-classification"
+    ),
     "ner": "token-classification",
 }
 _BY_HEAD = {
@@ -23,7 +26,9 @@ _BY_HEAD = {
 
 
 def task_of(checkpoint: Checkpoint, settings: Settings) -> str:
-    """Returns the task that `option.task` names, or else the one that the checkpoint implies."""
+    """Returns the task that the settings name, or else the one that the checkpoint implies."""
+    if settings.convert in ("embed", "classify"):
+        return _ALIASES[settings.convert]
     if settings.task:
         name = settings.task.replace("_", "-")
         task = _ALIASES.get("translation" if name.startswith("translation") else name, name)
@@ -33,8 +38,27 @@ def task_of(checkpoint: Checkpoint, settings: Settings) -> str:
                 f"{', '.join(AUTO_CLASSES)}; or serve it by a model.py."
             )
         return task
-    config = checkpoint.config
-    name = str(next(iter(config.get("architectures") or ()), ""))
+    if settings.runner == "generate":
+        return GENERATION
+    task = _implied_task(checkpoint)
+    is_converted = settings.runner == "pooling" and task in (GENERATION, "fill-mask")
+    return EMBEDDING if is_converted else task
+
+
+def default_pooling(checkpoint: Checkpoint, settings: Settings) -> str:
+    """Returns how to pool an embedder that has no sentence-transformers files to say so.
+
+    LMI takes the mean. vLLM takes an encoder's first token, and a decoder's last.
+    """
+    if not (
+        settings.profile == "vllm" or settings.runner == "pooling" or settings.convert == "embed"
+    ):
+        return "mean"
+    return "cls" if _is_an_encoder(checkpoint) else "lasttoken"
+
+
+def _implied_task(checkpoint: Checkpoint) -> str:
+    name = str(next(iter(checkpoint.config.get("architectures") or ()), ""))
     for head, task in _BY_HEAD.items():
         if name.endswith(head):
             return task
@@ -43,6 +67,11 @@ def task_of(checkpoint: Checkpoint, settings: Settings) -> str:
     if name.endswith("ForMaskedLM"):
         return "fill-mask"
     # A decoder that was saved without its head generates all the same, by its tied embedding.
-    decodes = config.get("is_decoder") or config.get("is_encoder_decoder") or "LMHead" in name
-    encodes = config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes
-    return EMBEDDING if encodes and name.endswith("Model") else GENERATION
+    is_headless = name.endswith("Model") and "LMHead" not in name
+    return EMBEDDING if is_headless and _is_an_encoder(checkpoint) else GENERATION
+
+
+def _is_an_encoder(checkpoint: Checkpoint) -> bool:
+    config = checkpoint.config
+    decodes = config.get("is_decoder") or config.get("is_encoder_decoder")
+    return config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes

@@ -37,6 +37,7 @@ class Formatters:
 
 # The base model's formatters. A handler copies them when it is initialized.
 decorated = Formatters()
+model_handlers: dict[Literal["init", "prediction"], Formatter] = {}  # for a predictive model
 _adapters_had_any = False
 
 
@@ -48,6 +49,22 @@ def input_formatter(function: Formatter | None = None, *, routes: Collection[str
 def output_formatter(function: Formatter | None = None, *, routes: Collection[str] = ()) -> Any:
     """Registers a function as the output formatter, for all routes or only for `routes`."""
     return _decorate("output", function, routes)
+
+
+def init_handler(function: Formatter) -> Formatter:
+    """Registers the function that returns a predictive model, given the model folder."""
+    return _register("init", function)
+
+
+def prediction_handler(function: Formatter) -> Formatter:
+    """Registers the function that is given the features and that model, and predicts."""
+    return _register("prediction", function)
+
+
+def _register(kind: Literal["init", "prediction"], function: Formatter) -> Formatter:
+    vars(function)[f"is_{kind}_handler"] = True
+    model_handlers[kind] = function
+    return function
 
 
 def _decorate(

@@ -11,6 +11,7 @@ from rollserve.messages.pair_list import PairList, body_of
 # The property in which the front names the route that a request came by.
 ROUTE = "x-rollserve-route"
 ADAPTER = "X-Amzn-SageMaker-Adapter-Identifier"
+SESSION = "X-Amzn-SageMaker-Session-Id"
 
 # How the entries and properties of a batch's requests are named.
 BATCHED = re.compile(r"batch_(\d{1,9})[._](.*)", re.DOTALL)

@@ -16,10 +16,12 @@ logger = logging.getLogger(__name__)
 
 # `lmi` and `tgi` are the `parameters` beside `inputs`. LMI passes its own to vLLM or to `generate`.
 # `embeddings` is OpenAI's body, and `embed` and `rerank` are those of `/invocations`.
+# `score` has those of vLLM's three bodies for a classifier.
 # `responses` and `messages` have only their own fields here. Any other is read as a chat's.
 Api = Literal[
-    "lmi", "tgi", "chat", "completions", "responses", "messages", "embeddings", "embed", "rerank"
-]
+    "lmi", "tgi", "chat", "completions", "responses", "messages", "embeddings", "embed", "rerank",
+    "score",
+]  # fmt: skip
 
 _LMI: tuple[Api, ...] = ("lmi",)
 _TGI: tuple[Api, ...] = ("tgi",)
@@ -30,7 +32,8 @@ _MESSAGES: tuple[Api, ...] = ("messages",)
 _EMBEDDINGS: tuple[Api, ...] = ("embeddings",)
 _EMBED: tuple[Api, ...] = ("embed",)
 _RERANK: tuple[Api, ...] = ("rerank",)
-_POOLING = _EMBEDDINGS + _EMBED + _RERANK
+_SCORE: tuple[Api, ...] = ("score",)
+_POOLING = _EMBEDDINGS + _EMBED + _RERANK + _SCORE
 _INPUTS = _LMI + _TGI
 _OPENAI = _CHAT + _COMPLETIONS
 _VLLM = _LMI + _OPENAI
@@ -85,6 +88,9 @@ TABLE = (
     Fields("honoured", _EMBEDDINGS, "input encoding_format truncate_prompt_tokens"),
     Fields("honoured", _EMBED, "inputs truncate"),
     Fields("honoured", _RERANK, "query texts top_n truncate raw_scores return_text"),
+    Fields("honoured", _SCORE, """
+        input query documents top_n text_1 text_2 queries items data_1 data_2 use_activation
+        truncate_prompt_tokens"""),
 
     Fields("no effect", _GENERATING, "cache_salt user safety_identifier session_id",
         "it only keeps a caller's cached prefixes from others"),
@@ -200,9 +206,12 @@ TABLE = (
     Fields("refused", _RERANK, "return_documents", "return_text does that"),
     Fields("refused", _RERANK, "truncate_prompt_tokens max_tokens_per_doc max_tokens_per_query",
         "a pair is only ever cut to fit the model", (0, -1)),
+    Fields("refused", _SCORE, "max_tokens_per_doc max_tokens_per_query",
+        "truncate_prompt_tokens cuts a pair", (0,)),
     Fields("refused", _RERANK, "use_activation", "raw_scores does that", (True,)),
-    Fields("refused", _EMBEDDINGS + _RERANK, "padding", "a text is never padded", ("do_not_pad",)),
-    Fields("refused", _RERANK, "instruction chat_template_kwargs",
+    Fields("refused", _EMBEDDINGS + _RERANK + _SCORE, "padding",
+        "a text is never padded", ("do_not_pad",)),
+    Fields("refused", _RERANK + _SCORE, "instruction chat_template_kwargs",
         "an instruction belongs in the query"),
 )
 # fmt: on

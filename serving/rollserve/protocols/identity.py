@@ -10,7 +10,6 @@ from rollserve.engine.cache.block_pool import NO_SALT, CacheSalt
 from rollserve.protocols.base import ApiHandler
 
 IDENTITY_FIELDS = ("cache_salt", "user", "safety_identifier", "session_id")
-SESSION_HEADER = "X-Amzn-SageMaker-Session-Id"
 
 
 def _identity_in(bodies: Iterable[dict[str, Any]]) -> dict[str, list[str]]:

@@ -142,7 +142,7 @@ class OpenAiHandler(ApiHandler, Generic[ChoiceT]):
         return [record]
 
     def _is_sse(self) -> bool:
-        return self.route != "/invocations" or self.served.settings.profile == "tgi"
+        return self.route != "/invocations" or self.served.settings.profile in ("tgi", "vllm")
 
     def _best(self, group: list[Reply]) -> list[Reply]:
         if len(group) == (count := self.body.n or 1):

@@ -32,6 +32,7 @@ _FOR_INPUTS: dict[Profile, type[ApiHandler]] = {
     "dynamic": DynamicHandler,
     "async": AsyncHandler,
     "tgi": TgiHandler,
+    "vllm": LmiHandler,  # which that container lacks, and `rollserve invoke` needs
 }
 _FOR_ROUTE: dict[str, type[ApiHandler]] = {
     "/v1/completions": CompletionHandler,
@@ -42,7 +43,11 @@ _FOR_ROUTE: dict[str, type[ApiHandler]] = {
     "/chat_tokenize": TokenizeHandler,
 }
 # The field that decides, where a body has several.
-_ORDER = {"async": ("prompt", "inputs", "messages"), "tgi": ("inputs", "messages", "prompt")}
+_ORDER = {
+    "async": ("prompt", "inputs", "messages"),
+    "tgi": ("inputs", "messages", "prompt"),
+    "vllm": ("messages", "prompt", "inputs"),
+}
 _USUAL_ORDER = ("messages", "inputs", "prompt")
 
 
@@ -92,4 +97,5 @@ def protocol_of(route: str, profile: Profile, body: dict[str, Any]) -> type[ApiH
         return _FOR_ROUTE.get(route, TgiHandler)
     given = (field for field in _ORDER.get(profile, _USUAL_ORDER) if body.get(field) is not None)
     for_field: dict[str, type[ApiHandler]] = {"messages": ChatHandler, "prompt": CompletionHandler}
-    return for_field.get(next(given, "inputs"), _FOR_INPUTS[profile])
+    missing = "messages" if profile == "vllm" else "inputs"  # which the error will ask for
+    return for_field.get(next(given, missing), _FOR_INPUTS[profile])

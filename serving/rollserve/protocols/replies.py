@@ -1,6 +1,6 @@
 """The types of the JSON objects in replies. The API handlers build them, and OpenAPI lists them."""
 
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from typing_extensions import NotRequired
 
@@ -172,3 +172,27 @@ class Embeddings(Shape):
     data: list[Embedding]
     model: str
     usage: Usage
+
+
+class Scores(Shape):
+    """vLLM's reply to `/classify` and `/score`."""
+
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    data: list[dict[str, Any]]
+    usage: Usage
+
+
+class Ranked(Shape):
+    index: int
+    document: dict[str, str]
+    relevance_score: float
+
+
+class Reranked(Shape):
+    id: str
+    model: str
+    usage: Usage
+    results: list[Ranked]

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
+from rollserve.api_formats import POOLING_ROUTES
 from rollserve.call_context import current_call, current_call_id
 from rollserve.engine.client import EngineClient
 from rollserve.engine.types import Adapter
@@ -14,7 +15,7 @@ from rollserve.errors import GenerationError, RequestError
 from rollserve.messages import Input, Output
 from rollserve.messages.deferred import DeferredBody
 from rollserve.messages.formatters import Formatters
-from rollserve.messages.input import ADAPTER, ROUTE
+from rollserve.messages.input import ADAPTER, ROUTE, SESSION
 from rollserve.protocols.base import ApiHandler, ServedModel
 from rollserve.protocols.formatting import (
     OPT_IN_ROUTES,
@@ -25,7 +26,7 @@ from rollserve.protocols.formatting import (
     format_output,
     original_body,
 )
-from rollserve.protocols.identity import SESSION_HEADER, cache_salt
+from rollserve.protocols.identity import cache_salt
 from rollserve.protocols.lines import answer_lines, is_lines
 from rollserve.protocols.parse import parsing, protocol_of, read_body
 from rollserve.protocols.reply_writer import ReplyWriter, early_failure
@@ -48,8 +49,12 @@ class Responder:
     def __init__(self, served: ServedModel, engine: EngineClient, formatters: Formatters) -> None:
         check_defaults(served)
         self._loaded = _Loaded(served, {})
-        self._engine = engine
+        self.engine = engine
         self._formatters = replace(formatters)
+
+    @property
+    def served(self) -> ServedModel:
+        return self._loaded.served
 
     @property
     def adapters(self) -> Mapping[str, Adapter]:
@@ -82,7 +87,7 @@ class Responder:
         start = partial(self._start, resume_log, count(), until)
         if is_lines(inputs):
             return answer_lines(
-                inputs, partial(start, may_stream=False), settings, self._engine.max_batch_size
+                inputs, partial(start, may_stream=False), settings, self.engine.max_batch_size
             )
         return start(inputs, may_stream=True)
 
@@ -108,6 +113,8 @@ class Responder:
                 raise RequestError(
                     "This model generates text. To embed, set option.task=text-embedding"
                 )
+            if route in POOLING_ROUTES:
+                raise RequestError(f"This model generates text, and {route} needs a classifier")
             data = inputs.get_as_bytes() or b""
             with parsing(data):
                 choose = partial(self._formatters_for, route, loaded.formatters)
@@ -122,7 +129,7 @@ class Responder:
                     bodies = [body]
                 handler = handler_for(body, route)
                 _parse(handler, body)
-                salt = cache_salt(handler, bodies, inputs.get_property(SESSION_HEADER))
+                salt = cache_salt(handler, bodies, inputs.get_property(SESSION))
             if loaded.formatters and not all(
                 any(choose([name]) == formatters for name in names)
                 for names in _adapters_used(handler)
@@ -139,7 +146,7 @@ class Responder:
         if formatters.output:  # which is told of every token, and may stream whatever was asked
             requests, stream = [replace(r, logprobs=True) for r in requests], may_stream
         report = resume_log.reporter(requests, handler.created)
-        generation = self._engine.submit(
+        generation = self.engine.submit(
             *requests, past=past, stream=stream, until=until, report=report
         )
         writer = ReplyWriter(handler, generation, resume_log.call_id)

@@ -12,7 +12,7 @@ from uuid import uuid4
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from rollserve import framing
-from rollserve.api_formats import api_format_of, request_error, with_request_id
+from rollserve.api_formats import POOLING_ROUTES, api_format_of, request_error, with_request_id
 from rollserve.call_context import current_call_id
 from rollserve.config.settings import Settings
 from rollserve.engine.task_batcher import BatchedModel, Item, TaskBatcher, TaskRequest
@@ -21,6 +21,7 @@ from rollserve.messages import Input, Output
 from rollserve.messages.deferred import DeferredBody, EarlyFailureError
 from rollserve.messages.input import ROUTE
 from rollserve.messages.output import as_json
+from rollserve.protocols import scoring
 from rollserve.protocols.completions import Prompts
 from rollserve.protocols.fields import check_fields
 from rollserve.protocols.lines import answer_lines, is_lines
@@ -28,8 +29,8 @@ from rollserve.protocols.parse import parsing, read_json
 from rollserve.protocols.replies import Embedding, Embeddings, Usage
 from rollserve.protocols.reply_size import check_size
 from rollserve.protocols.schema import Integer, Positive, Schema, Text
+from rollserve.protocols.scoring import MAX_ITEMS
 
-MAX_ITEMS = 2048
 _NUMBER_BYTES = {"float": 22, "base64": 6}  # in a reply, for each number of a vector
 _SEND_FEWER = "Send fewer inputs at a time"
 
@@ -38,6 +39,9 @@ class TaskModel(BatchedModel, Protocol):
     name: str
     task: str
     width: int  # of an embedding
+
+    @property
+    def labels(self) -> list[str]: ...
 
     def tokenize(self, item: Any, truncate: bool, limit: int | None = None) -> Any:
         """Prepares a text, a pair of texts or token ids for `embed` or `rank`."""
@@ -140,7 +144,7 @@ class TaskResponder:
                 parsed = self._parse(inputs.get_property(ROUTE) or "/invocations", _read(inputs))
             check_size(parsed.num_bytes, self._settings, _SEND_FEWER)
         except RequestError as error:
-            return Output._failed(_failure(inputs, error))
+            return Output._failed(self._failure(inputs, error))
         request = parsed.request
         request.group = group
         self._batcher.submit(request)
@@ -149,10 +153,19 @@ class TaskResponder:
             try:
                 yield as_json(parsed.write(request.wait()), indent=None)
             except (RequestError, GenerationError, ValueError) as error:  # the last is for a NaN
-                raise _failure(inputs, error) from None
+                raise self._failure(inputs, error) from None
 
         deferred = DeferredBody(body(), request.cancel, len(request.inputs), parsed.num_bytes)
         return Output._defer(deferred, stream=False).add_property("Content-Type", framing.JSON)
+
+    def _failure(self, request: Input, error: Exception) -> EarlyFailureError:
+        api_format = api_format_of(request.get_property(ROUTE) or "", self._settings.profile)
+        is_v1 = api_format in ("openai", "anthropic")
+        code, record = request_error(api_format if is_v1 else "dynamic", error)
+        if not isinstance(error, RequestError):
+            record = with_request_id(record, request.get_property("requestId") or "")
+        body = framing.frame(record, framing.JSON)
+        return EarlyFailureError(code, body, framing.JSON, getattr(error, "cause", "generation"))
 
     def _tokenized(self, item: Any, truncate: bool, limit: int | None = None) -> Item:
         encoding = self._model.tokenize(item, truncate, limit)
@@ -161,6 +174,10 @@ class TaskResponder:
     def _parse(self, route: str, body: Any) -> _Parsed:
         task = self._model.task
         embeds = task == "text-embedding"
+        if task == "text-classification":
+            by_fields = scoring.route_for(body) if route == "/invocations" else None
+            if (by_fields or route) in POOLING_ROUTES:
+                return self._scoring(by_fields or route, body)
         if route not in ("/invocations", "/", "/v1/embeddings" if embeds else "/"):
             raise RequestError(
                 f"This is a {task} model, which {route} cannot serve. Use /invocations"
@@ -199,6 +216,18 @@ class TaskResponder:
         request.check_result = check_result
         return _Parsed(request, num_bytes=sum(num_bytes for _, num_bytes in sizes))
 
+    def _scoring(self, route: str, body: Any) -> _Parsed:
+        parsed = scoring.parse(route, body, self._model.name, self._model.labels)
+        prepare = self._keeping(parsed.body.truncate_prompt_tokens)
+        options = {"raw_scores": not parsed.body.use_activation}
+        request = TaskRequest("rank", parsed.items, prepare, options)
+        return _Parsed(request, lambda rows: parsed.write(rows, _usage(request)))
+
+    def _keeping(self, num_tokens: int | None) -> Callable[[Any], Item]:
+        """Returns a function that tokenizes by `truncate_prompt_tokens`. -1 keeps all that fits."""
+        limit = None if num_tokens == -1 else num_tokens
+        return partial(self._tokenized, truncate=bool(num_tokens), limit=limit)
+
     def _reranking(self, body: RerankBody) -> _Parsed:
         def write(scores: list[list[float]]) -> Any:
             if body.top_n is None and not body.return_text:
@@ -226,10 +255,8 @@ class TaskResponder:
         return _Parsed(request, write, len(texts) * self._vector_bytes(body, "float"))
 
     def _openai_embeddings(self, body: EmbeddingBody) -> _Parsed:
-        keep = body.truncate_prompt_tokens
         texts = [self._model.prompted(item, body.prompt_name) for item in body.input]
-        prepare = partial(self._tokenized, truncate=bool(keep), limit=keep if keep != -1 else None)
-        request = TaskRequest("embed", texts, prepare)
+        request = TaskRequest("embed", texts, self._keeping(body.truncate_prompt_tokens))
 
         def entry(index: int, vector: list[float]) -> Embedding:
             embedding: Any = self._shaped(vector, body)
@@ -241,7 +268,7 @@ class TaskResponder:
 
         def write(vectors: list[list[float]]) -> Embeddings:
             data = [entry(*pair) for pair in enumerate(vectors)]
-            usage = Usage(prompt_tokens=request.num_tokens, total_tokens=request.num_tokens)
+            usage = _usage(request)
             return {"object": "list", "data": data, "model": self._model.name, "usage": usage}
 
         return _Parsed(request, write, len(texts) * self._vector_bytes(body, body.encoding_format))
@@ -257,6 +284,10 @@ class TaskResponder:
         normalize = self._settings.normalize if body.normalize is None else body.normalize
         length = math.hypot(*vector) if normalize else 1
         return [value / (length or 1) for value in vector]
+
+
+def _usage(request: TaskRequest) -> Usage:
+    return Usage(prompt_tokens=request.num_tokens, total_tokens=request.num_tokens)
 
 
 def _read(request: Input) -> Any:
@@ -277,13 +308,3 @@ def _pairs(body: Any) -> list[tuple[str, str]] | None:
     if not (listed and isinstance(listed[0], dict) and listed[0].keys() & {"text_pair", "value"}):
         return None
     return [(pair.text, pair.text_pair) for pair in _Pairs.parse({"pairs": listed}).pairs]
-
-
-def _failure(request: Input, error: Exception) -> EarlyFailureError:
-    route = request.get_property(ROUTE) or ""
-    api_format = api_format_of(route) if route.startswith("/v1/") else "dynamic"
-    code, record = request_error(api_format, error)
-    if not isinstance(error, RequestError):
-        record = with_request_id(record, request.get_property("requestId") or "")
-    body = framing.frame(record, framing.JSON)
-    return EarlyFailureError(code, body, framing.JSON, getattr(error, "cause", "generation"))

@@ -2,18 +2,26 @@
 
 import logging
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from rollserve.artifacts.locate import Deployment
-from rollserve.config import API_KEY, tgi
+from rollserve.config import API_KEY, tgi, vllm_container
 from rollserve.config.entry_point import has_own_code
 from rollserve.errors import SettingsError
 
 logger = logging.getLogger(__name__)
 
 
-def find_api_key(environ: Mapping[str, str], deployment: Deployment | None) -> str | None:
-    """Returns ROLLSERVE_API_KEY, or else TGI's API_KEY if the deployment looks like TGI's."""
+class ApiKey(NamedTuple):
+    values: tuple[str, ...]  # any of which will do
+    guards: str = "/"  # the paths that begin so
+
+
+def find_api_key(environ: Mapping[str, str], deployment: Deployment | None) -> ApiKey | None:
+    """Returns ROLLSERVE_API_KEY; or else vLLM's; or TGI's, if the deployment looks like TGI's."""
     key = environ.get(API_KEY)
+    if key is None and (vllms := _vllms_key(environ, deployment)):
+        return vllms
     if key is None and environ.get("API_KEY"):  # TGI's name, which a user's handler may use too
         if deployment and _is_like_tgis(environ, deployment):
             key = environ["API_KEY"]
@@ -23,7 +31,23 @@ def find_api_key(environ: Mapping[str, str], deployment: Deployment | None) -> s
             )
     if key is not None and not (key := key.strip()):  # as when a secret has failed to load
         raise SettingsError(f"The API key is empty. Give one, or unset {API_KEY}.")
-    return key
+    return ApiKey((key,)) if key else None
+
+
+def _vllms_key(environ: Mapping[str, str], deployment: Deployment | None) -> ApiKey | None:
+    """As in AWS's vLLM container, it leaves SageMaker's own routes open."""
+    is_vllms = deployment and deployment.settings.profile == "vllm"
+    names = (vllm_container.API_KEY, *(["VLLM_API_KEY"] if is_vllms else []))
+    if (name := next((name for name in names if name in environ), None)) is None:
+        return None
+    try:
+        values = tuple(vllm_container.words(environ[name]))
+    except ValueError:  # a key that only begins like JSON
+        values = (environ[name].strip(),)
+    if not (values and all(values)):
+        raise SettingsError(f"The API key is empty. Give one, or unset {name}.")
+    logger.warning("%s guards only /v1/, and not /invocations. For all, set %s.", name, API_KEY)
+    return ApiKey(values, "/v1/")
 
 
 def _is_like_tgis(environ: Mapping[str, str], deployment: Deployment) -> bool:

@@ -14,13 +14,20 @@ from rollserve.api_formats import api_format_of
 from rollserve.config.settings import Settings
 from rollserve.server import openapi
 from rollserve.server.adapters import adapter_routes
+from rollserve.server.api_key import ApiKey
 from rollserve.server.errors import RefusalError
-from rollserve.server.invocation import HttpReply, Invocation
+from rollserve.server.invocation import HttpReply, Invocation, ask_handler_for_health
 from rollserve.server.management import model_routes
 from rollserve.server.metrics import metrics
 from rollserve.server.middleware import RequestContext, RequestMiddleware
 from rollserve.server.models import Models
-from rollserve.server.other_apis import anthropic_routes, openai_routes, tgi_info, tgi_routes
+from rollserve.server.other_apis import (
+    anthropic_routes,
+    openai_routes,
+    pooling_routes,
+    tgi_info,
+    tgi_routes,
+)
 from rollserve.server.runtime import TARGET_MODEL, runtime_routes
 
 _HEALTH = {
@@ -31,7 +38,7 @@ _HEALTH = {
 }
 
 
-def create_app(models: Models, api_key: str | None) -> FastAPI:
+def create_app(models: Models, api_key: ApiKey | None) -> FastAPI:
     app = FastAPI(title="rollserve", version=version("rollserve"), redoc_url=None)
     app.add_middleware(RequestMiddleware, api_key=api_key)
 
@@ -42,10 +49,13 @@ def create_app(models: Models, api_key: str | None) -> FastAPI:
 
     @app.get("/ping")
     @app.post("/ping")
-    async def ping() -> Response:
+    async def ping(request: Request) -> Response:
         """Answers 200 while requests will be served, including a restart that they wait for."""
         if models.first is None:
             return JSONResponse({})
+        is_up = models.first.state == "serving" and models.first.answers_ping
+        if is_up and (own := await ask_handler_for_health(models.first, request)):
+            return own
         code, status = _HEALTH[models.first.state]
         deployment = models.first.deployment
         health = {"status": status}
@@ -117,6 +127,7 @@ def create_app(models: Models, api_key: str | None) -> FastAPI:
         return reply
 
     app.include_router(openai_routes(models, invocation))
+    app.include_router(pooling_routes(invocation))
     app.include_router(anthropic_routes(invocation))
     app.include_router(tgi_routes(models, invocation))
     adapters = adapter_routes(models)

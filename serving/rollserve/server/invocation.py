@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from rollserve import framing
-from rollserve.api_formats import ApiFormat, api_format_of
+from rollserve.api_formats import V1_ROUTES, VLLM_ROUTES, ApiFormat, api_format_of
 from rollserve.ipc import wire
 from rollserve.messages.input import ROUTE
 from rollserve.server.connection import WRITE_CHUNK
@@ -21,10 +21,8 @@ from rollserve.server.supervisor import Supervisor
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f]")
 # SageMaker has only /invocations. As on AWS's vLLM container, a custom attribute names another.
-_NAMED_ROUTE = re.compile(
-    r"(?<![^\s,;])route=(/v1/(?:chat/completions|completions|embeddings|responses|messages"
-    r"|messages/count_tokens))(?![^\s,;])"
-)
+_NAMED_ROUTE = re.compile(r"(?<![^\s,;])route=(/[^\s,;]*)")
+_PING_SECONDS = 1  # of the two that SageMaker waits
 _OUR_HEADERS = frozenset({"content-length", "transfer-encoding", "connection", "x-request-id"})
 
 
@@ -66,10 +64,16 @@ class Invocation(Response):
         self._supervisor = supervisor
         settings = supervisor.deployment.settings
         properties = _as_properties(headers)
-        if route == "/invocations" and (
-            named := _NAMED_ROUTE.search(properties.get(CUSTOM_ATTRIBUTES, ""))
+        self._path, self._request_headers = route, dict(headers)
+        named = _NAMED_ROUTE.search(properties.get(CUSTOM_ATTRIBUTES, ""))
+        # In another container's deployment, any other path is left to the user's handler.
+        if (
+            route == "/invocations"
+            and named
+            and (named[1] in V1_ROUTES or settings.profile == "vllm")
         ):
             route = named[1]
+        self._route = route
         self._properties = {**properties, ROUTE: route}
         self._adapt = adapt
         self._api_format = api_format_of(route, settings.profile)
@@ -83,19 +87,29 @@ class Invocation(Response):
         self._write_chunk: Callable[[bytes], bool] = scope.get(WRITE_CHUNK, lambda chunk: False)
         context = self._context = RequestContext.of(scope)
         try:
+            if self._route not in (self._path, *VLLM_ROUTES):
+                message = f"route= should be one of {', '.join(VLLM_ROUTES)}."
+                raise RefusalError(404, "ResourceNotFoundException", message)
             self._supervisor.check_room()  # now, to spare the client a body sent in vain
             async with self._supervisor.bodies.holding(request) as body:
                 query = [(key, value.encode()) for key, value in request.query_params.multi_items()]
                 properties = self._properties | {"requestId": context.id}
                 content = [*query, ("data", body)]
-                context.pending = PendingCall(
-                    wire.Call(context.id, properties, content, arrived=context.arrived)
-                )
+                call = wire.Call(context.id, properties, content, arrived=context.arrived)
+                call.path, call.headers = self._path, self._request_headers
+                if head := self._answer_about_a_session(call):
+                    return await self._send(HttpReply(head.code, head.headers, head.data), send)
+                context.pending = PendingCall(call)
                 with self._supervisor.running(context.pending):
                     await self._answer_unless_disconnected(context.pending, receive, send)
         except RefusalError as refusal:
             context.cause = refusal.cause
             await self._send(HttpReply.refusing(refusal, self._api_format), send)
+
+    def _answer_about_a_session(self, call: wire.Call) -> wire.Head | None:
+        if self._supervisor.keeps_sessions:
+            return None
+        return self._supervisor.sessions.answer(call, may_manage=self._route == "/invocations")
 
     async def _answer_unless_disconnected(
         self, pending: PendingCall, receive: Receive, send: Send
@@ -116,6 +130,8 @@ class Invocation(Response):
     async def _answer(self, pending: PendingCall, send: Send) -> None:
         try:
             head = await pending.head()
+            if self._supervisor.keeps_sessions:
+                self._supervisor.sessions.learn(head.headers, pending.replica_index)
             reply = HttpReply(head.code, head.headers, head.data, pending if head.more else None)
         except RefusalError as refusal:
             reply = HttpReply.refusing(refusal, self._api_format)
@@ -155,6 +171,22 @@ class Invocation(Response):
             else:
                 last = framing.last_record(error.last_record(self._api_format), reply.headers)
         await write(last, more=False)
+
+
+async def ask_handler_for_health(supervisor: Supervisor, request: Request) -> Response | None:
+    """Returns the answer of the user's ping handler, or None if that does not come in time."""
+    context = RequestContext.of(request.scope)
+    call = wire.Call(context.id, {ROUTE: "/ping"}, [("data", b"")], arrived=context.arrived)
+    call.path, call.headers = "/ping", dict(request.headers)
+    pending = PendingCall(call)
+    try:
+        with supervisor.running(pending):
+            head = await asyncio.wait_for(pending.head(), _PING_SECONDS)
+    except (RefusalError, asyncio.TimeoutError):
+        return None
+    response = Response(head.data, head.code)
+    response.raw_headers += _sendable(head.headers.items())
+    return response
 
 
 def _as_properties(headers: Mapping[str, str]) -> dict[str, str]:

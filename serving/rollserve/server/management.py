@@ -9,6 +9,7 @@ from rollserve.server.bodies import read_fields
 from rollserve.server.errors import RefusalError
 from rollserve.server.invocation import Invocation
 from rollserve.server.models import Models
+from rollserve.server.supervisor import Supervisor
 
 
 class ModelFields(BaseModel):
@@ -19,7 +20,7 @@ class ModelFields(BaseModel):
 def model_routes(models: Models) -> APIRouter:
     router = APIRouter(prefix="/models", tags=["Multi-model"])
 
-    def describe(name: str) -> dict[str, str]:
+    def describe(name: str) -> dict[str, Any]:
         supervisor = models.find(name)
         deployment = supervisor.deployment
         source = deployment.model_dir or deployment.settings.model_id
@@ -57,8 +58,11 @@ def model_routes(models: Models) -> APIRouter:
         return Invocation(models.find(name), "/invocations", request.headers)
 
     @router.get("/{name:path}")
-    async def get(name: str) -> dict[str, str]:
-        return describe(name)
+    async def get(name: str) -> list[dict[str, Any]]:
+        """Describes a model as LMI does: as a list of one workflow, which has that one model."""
+        model = describe(name) | _details(models.find(name))
+        model["loadedAtStartup"] = name not in models.loaded
+        return [{"workflowName": name, "models": [model]}]
 
     @router.delete("/{name:path}")
     async def unload(name: str) -> dict[str, str]:
@@ -67,3 +71,39 @@ def model_routes(models: Models) -> APIRouter:
         return {"status": f'Model or workflow "{name}" unregistered'}
 
     return router
+
+
+def _details(supervisor: Supervisor) -> dict[str, Any]:
+    settings, replicas = supervisor.deployment.settings, supervisor.replicas
+    groups: dict[str, list[dict[str, Any]]] = {}  # of workers, by their first GPU
+    for replica in replicas:
+        workers = groups.setdefault(
+            replica.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0], []
+        )
+        if worker := replica.worker:
+            status = "READY" if replica.state == "serving" else "UNLOADING"
+            workers.append(
+                {"id": worker.pid, "startTime": worker.started.isoformat(), "status": status}
+            )
+    is_healthy = all(replica.state == "serving" for replica in replicas)
+    statuses = {"serving": "Healthy" if is_healthy else "Unhealthy", "failed": "FAILED"}
+    return {
+        "batchSize": settings.batch_size or supervisor.batch_size,
+        "maxBatchDelayMillis": settings.max_batch_delay,
+        "maxIdleSeconds": 0,  # a worker is never stopped for being idle
+        "queueSize": settings.job_queue_size,
+        "requestInQueue": max(0, supervisor.num_calls - supervisor.batch_size * len(replicas)),
+        "status": statuses.get(supervisor.state, "PENDING"),
+        "workerGroups": [
+            {
+                "device": {
+                    "deviceType": "gpu" if gpu else "cpu",
+                    "deviceId": int(gpu) if gpu.isdigit() else -1,
+                },
+                "minWorkers": len(workers),
+                "maxWorkers": len(workers),
+                "workers": workers,
+            }
+            for gpu, workers in groups.items()
+        ],
+    }

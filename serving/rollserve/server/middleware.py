@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rollserve.api_formats import api_format_of
 from rollserve.config import API_KEY
 from rollserve.errors import Cause
+from rollserve.server.api_key import ApiKey
 from rollserve.server.errors import RefusalError, UnavailableError
 from rollserve.server.metrics import metrics
 from rollserve.server.pending_call import PendingCall
@@ -58,7 +59,7 @@ class RequestContext:
 class RequestMiddleware:
     """Wraps every HTTP request. It refuses one with a bad key, or when connections run short."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, api_key: ApiKey | None) -> None:
         self._app = app
         self._api_key = api_key
 
@@ -77,7 +78,8 @@ class RequestMiddleware:
 
         app = self._app
         refusal = None
-        if self._api_key and not (is_health or _take_key(scope, self._api_key)):
+        key = self._api_key
+        if key and not (is_health or _take_key(scope, key.values)) and path.startswith(key.guards):
             message = (
                 "The API key is missing or wrong. Send it as Authorization: Bearer KEY; from boto3 "
                 f"as CustomAttributes='api_key=KEY'; or for rollserve's commands, set {API_KEY}."
@@ -105,7 +107,7 @@ class RequestMiddleware:
             context.pending = context.respond = None
 
 
-def _take_key(scope: Scope, key: str) -> bool:
+def _take_key(scope: Scope, keys: tuple[str, ...]) -> bool:
     """Removes the API key from the request's headers, and returns whether it was right.
 
     It is removed because a handler may log its headers. boto3 sends it as a custom attribute.
@@ -125,7 +127,9 @@ def _take_key(scope: Scope, key: str) -> bool:
     del headers["authorization"], headers["x-api-key"], headers[CUSTOM_ATTRIBUTES]
     if others:
         headers[CUSTOM_ATTRIBUTES] = ";".join(others)
-    return any(hmac.compare_digest(one.encode("latin-1"), key.encode()) for one in offered)
+    return any(
+        hmac.compare_digest(one.encode("latin-1"), key.encode()) for one in offered for key in keys
+    )
 
 
 def record_request(scope: Scope, context: RequestContext) -> None:

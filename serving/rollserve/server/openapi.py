@@ -9,7 +9,14 @@ from fastapi import FastAPI
 from pydantic import TypeAdapter
 
 from rollserve import framing
-from rollserve.api_formats import AnthropicError, LmiError, OpenAiError, TgiError, api_format_of
+from rollserve.api_formats import (
+    POOLING_ROUTES,
+    AnthropicError,
+    LmiError,
+    OpenAiError,
+    TgiError,
+    api_format_of,
+)
 from rollserve.config.settings import Settings
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -41,6 +48,7 @@ def _operations(settings: Settings) -> dict[str, _Operation]:
     from rollserve.protocols.lmi import LmiBody
     from rollserve.protocols.messages_body import CountedBody, MessagesBody
     from rollserve.protocols.responses_body import ResponsesBody
+    from rollserve.protocols.scoring import ClassifyBody, ScoreBody, VllmRerankBody
     from rollserve.protocols.tasks import EmbeddingBody, PipelineBody, RerankBody
     from rollserve.protocols.tgi import TgiBody
     from rollserve.server.adapters import AdapterFields
@@ -49,15 +57,19 @@ def _operations(settings: Settings) -> dict[str, _Operation]:
     whole, lines, events = framing.JSON, framing.JSON_LINES, framing.SSE
     chunk = r.ChatCompletion | r.Completion | OpenAiError
     record = r.TokenRecord | r.Outputs | LmiError | TgiError | chunk
+    pooled = r.Embeddings | r.Scores | r.Reranked
     invocation = _Operation(
         (TgiBody if settings.profile == "tgi" else LmiBody)
         | ChatBody
         | CompletionBody
         | EmbeddingBody
         | PipelineBody
-        | RerankBody,
+        | RerankBody
+        | ClassifyBody
+        | ScoreBody
+        | VllmRerankBody,
         {
-            whole: r.Generated | r.ChatCompletion | r.Completion | r.Embeddings | list[Any],
+            whole: r.Generated | r.ChatCompletion | r.Completion | pooled | list[Any],
             lines: record | r.Generated,
             events: record,
         },
@@ -65,6 +77,7 @@ def _operations(settings: Settings) -> dict[str, _Operation]:
     )
     as_published = dict.fromkeys((whole, events), dict[str, Any])  # by OpenAI and by Anthropic
     token = {events: r.TokenRecord | TgiError}
+    scoring = {"classify": ClassifyBody, "score": ScoreBody, "rerank": VllmRerankBody}
     adapter = _Operation(AdapterFields, {}, LmiError)
     return {
         **dict.fromkeys(
@@ -95,6 +108,18 @@ def _operations(settings: Settings) -> dict[str, _Operation]:
             CountedBody, {whole: dict[str, int]}, AnthropicError
         ),
         "/v1/embeddings": _Operation(EmbeddingBody, {whole: r.Embeddings}, OpenAiError),
+        **{
+            route: _Operation(body, {whole: r.Scores | r.Reranked}, OpenAiError)
+            for name, body in scoring.items()
+            for route in POOLING_ROUTES
+            if route.endswith(name)
+        },
+        **{
+            f"/endpoints/{{endpoint}}{component}/openai/v1/{{path}}": _Operation(
+                ChatBody, as_published, OpenAiError | AnthropicError
+            )
+            for component in ("", "/inference-components/{component}")
+        },
         "/models": _Operation(ModelFields, {}, LmiError),
         **dict.fromkeys(("/adapters", "/models/{model}/adapters"), adapter),
     }

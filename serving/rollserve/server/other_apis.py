@@ -1,4 +1,4 @@
-"""OpenAI's, Anthropic's and TGI's routes. Those with a body go to `/invocations`' own handler."""
+"""OpenAI's, Anthropic's, vLLM's and TGI's routes. Those with a body go to the one handler."""
 
 import re
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from rollserve.api_formats import tgi_error
+from rollserve.api_formats import POOLING_ROUTES, tgi_error
 from rollserve.config.settings import Settings
 from rollserve.protocols.schema import MAX_SEQUENCES, MAX_STOP_STRINGS
 from rollserve.report import Report
@@ -45,6 +45,13 @@ def openai_routes(models: Models, invoke: Invoke) -> APIRouter:
         message = f"There is no model {name}. GET /v1/models lists them."
         raise RefusalError(404, "ModelNotFoundException", message)
 
+    return router
+
+
+def pooling_routes(invoke: Invoke) -> APIRouter:
+    router = APIRouter(tags=["vLLM"])
+    for route in POOLING_ROUTES:
+        _forward(router, invoke, route, f"{route.rpartition('/')[2].title()}, with a classifier")
     return router
 
 

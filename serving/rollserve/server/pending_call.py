@@ -26,6 +26,7 @@ class PendingCall:
         self.cause: Cause | None = None
         self.deaths = 0  # of workers that were running it
 
+        self.replica_index: int | None = None
         self.stage: Stage | None = None  # on its present worker
         self.is_past = False  # that worker is beyond the place at which the last one died
 

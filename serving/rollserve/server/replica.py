@@ -23,6 +23,7 @@ _PROBATION_SECONDS = 60
 _RESTART_DELAYS = (0, 1, 3)  # seconds
 
 State = Literal["loading", "serving", "restarting", "failed"]
+BEST_FIRST: tuple[State, ...] = ("serving", "restarting", "loading", "failed")
 
 
 class Replica:

@@ -9,6 +9,7 @@ import contextlib
 import importlib.util
 import logging
 import os
+import shlex
 import site
 import sys
 import sysconfig
@@ -23,10 +24,14 @@ logger = logging.getLogger(__name__)
 
 async def python_for(requirements: Path | None, scratch: Path) -> Path:
     """Installs the requirements, if any, and returns the interpreter for the model's workers."""
-    if requirements is None:
+    # These two are AWS's vLLM container's. Its arguments need no requirements file.
+    own_arguments = os.getenv("STANDARD_PIP_ARGS", "")
+    is_off = os.getenv("STANDARD_AUTO_INSTALL_REQ", "").lower() == "false"
+    if is_off or not (requirements or own_arguments):
         return Path(sys.executable)
-    folder = requirements.parent
-    logger.info("Installing %s", requirements)
+    wanted = "STANDARD_PIP_ARGS" if own_arguments else requirements
+    folder = requirements.parent if requirements else scratch
+    logger.info("Installing %s", wanted)
     python = await asyncio.to_thread(_create_venv, scratch / "venv")
     options = ["--no-input", "--disable-pip-version-check", "--progress-bar", "off"]
     wheels = folder / "requirements"
@@ -35,7 +40,8 @@ async def python_for(requirements: Path | None, scratch: Path) -> Path:
         options += ["--find-links", str(wheels)]
     if os.getenv("DJL_OFFLINE", "").lower() == "true":
         options.append("--no-index" if has_wheels else "--no-deps")
-    arguments = ["-m", "pip", "install", *options, "--requirement", str(requirements)]
+    options += ["--requirement", str(requirements)]
+    arguments = ["-m", "pip", "install", *(shlex.split(own_arguments) or options)]
     pip = await asyncio.create_subprocess_exec(
         python,
         *arguments,
@@ -59,7 +65,7 @@ async def python_for(requirements: Path | None, scratch: Path) -> Path:
             pip.kill()
     if status:
         raise StartupError(
-            f"pip could not install {requirements}. Mend it, or put wheels in a requirements/ "
+            f"pip could not install {wanted}. Mend it, or put wheels in a requirements/ "
             "folder beside it and set DJL_OFFLINE=true. pip said:\n" + "\n".join(last_lines)
         )
     return python

@@ -18,6 +18,7 @@ from rollserve.artifacts.locate import Deployment
 from rollserve.config.settings import Settings
 from rollserve.errors import StartupError
 from rollserve.server import cloudwatch
+from rollserve.server.api_key import ApiKey
 from rollserve.server.app import create_app
 from rollserve.server.connection import IDLE_SECONDS, ConnectionPool
 from rollserve.server.metrics import metrics
@@ -33,7 +34,7 @@ class Options:
     port: int
     also_port: int | None  # a second port, skipped if it is in use
     roots: Sequence[Path]  # from which models may be loaded
-    api_key: str | None
+    api_key: ApiKey | None
     cloudwatch_namespace: str | None
 
 

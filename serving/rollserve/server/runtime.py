@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from rollserve import framing
+from rollserve.api_formats import V1_ROUTES
 from rollserve.sagemaker import eventstream
 from rollserve.server.errors import BrokenReplyError, RefusalError
 from rollserve.server.invocation import Gateway, HttpReply, Invocation
@@ -39,6 +40,21 @@ def runtime_routes(models: Models) -> APIRouter:
     async def invoke_endpoint_with_response_stream(endpoint: str, request: Request) -> Response:
         """The reply's chunks, in AWS's event-stream frames."""
         return invocation(request, _frame)
+
+    @router.post("/openai/v1/{path:path}")
+    async def invoke_as_openai(endpoint: str, path: str, request: Request) -> Response:
+        """SageMaker's path for OpenAI's clients. The reply is that of the same path under `/v1`."""
+        if (route := f"/v1/{path}") not in V1_ROUTES:
+            message = f"The path should end in one of {', '.join(V1_ROUTES)}."
+            raise RefusalError(404, "ResourceNotFoundException", message)
+        return Invocation(models.find(), route, _forwarded(request.headers))
+
+    @router.post("/inference-components/{component}/openai/v1/{path:path}")
+    async def invoke_component_as_openai(
+        endpoint: str, component: str, path: str, request: Request
+    ) -> Response:
+        """The same. Any component's name will do."""
+        return await invoke_as_openai(endpoint, path, request)
 
     return router
 

@@ -13,14 +13,16 @@ from rollserve.config.adapters import find_adapters
 from rollserve.config.placement import Placement, replica_environments
 from rollserve.errors import NoMemoryError, StartupError
 from rollserve.ipc import wire
-from rollserve.report import Report
+from rollserve.report import GENERATION, Report
 from rollserve.resources import available_memory, format_bytes, visible_gpus
 from rollserve.server.adapter_folders import permitted_folder
 from rollserve.server.bodies import Bodies
 from rollserve.server.errors import RefusalError, UnavailableError
 from rollserve.server.pending_call import PendingCall
-from rollserve.server.replica import Replica, State
+from rollserve.server.replica import BEST_FIRST, Replica, State
 from rollserve.server.requirements import python_for
+from rollserve.server.routing import PrefixRouter, idlest
+from rollserve.server.sessions import Sessions
 from rollserve.server.worker_process import LoadCrashedError, WorkerProcess
 
 logger = logging.getLogger(__name__)
@@ -28,7 +30,6 @@ logger = logging.getLogger(__name__)
 DRAIN_SECONDS = 25  # SageMaker sends SIGKILL 30 s after SIGTERM
 
 _BUDGET_GRACE_SECONDS = 3
-_BEST_FIRST: tuple[State, ...] = ("serving", "restarting", "loading", "failed")
 
 
 class Supervisor:
@@ -44,6 +45,9 @@ class Supervisor:
         self.replicas = [Replica(self._load, self._environments(num_ranks)[0])]
         self._reports: dict[str, Report] = {}  # by model, since a handler may load several
         self.num_calls = 0
+        self.sessions = Sessions(settings)
+        self.answers_ping = self.keeps_sessions = False  # whether the user's code does
+        self._router = PrefixRouter()
         seconds, setting = min(
             (settings.stall_timeout, "option.stall_timeout"),
             (settings.predict_timeout, "option.predict_timeout"),
@@ -56,7 +60,7 @@ class Supervisor:
 
     @property
     def state(self) -> State:
-        return min((replica.state for replica in self.replicas), key=_BEST_FIRST.index)
+        return min((replica.state for replica in self.replicas), key=BEST_FIRST.index)
 
     @property
     def report(self) -> Report | None:
@@ -149,15 +153,32 @@ class Supervisor:
             withdraw()
 
     def _assign(self, pending: PendingCall, replica: Replica | None = None) -> None:
-        """Queues a call on `replica`, by default the healthiest one with the fewest calls."""
-        replica = replica or min(
-            self.replicas, key=lambda r: (_BEST_FIRST.index(r.state), len(r.queue))
-        )
+        """Queues a call on `replica`, or else on the one that suits it."""
+        replica = replica or self._choose(pending.call)
         if replica.state in ("serving", "restarting"):
+            pending.replica_index = self.replicas.index(replica)
             replica.queue.add(pending)
         else:
             message = "The worker died and will not start again. See the log."
             pending.fail(RefusalError(503, "EngineException", message, "unavailable"))
+
+    def _choose(self, call: wire.Call) -> Replica:
+        if len(self.replicas) == 1:
+            return self.replicas[0]
+        if session := self.sessions.of(call):
+            if (
+                session.replica_index is None
+                or self.replicas[session.replica_index].state == "failed"
+            ):
+                session.replica_index = self.replicas.index(self._choose_by_prefix(call))
+            return self.replicas[session.replica_index]
+        return self._choose_by_prefix(call)
+
+    def _choose_by_prefix(self, call: wire.Call) -> Replica:
+        generates = self.report is not None and self.report.task == GENERATION
+        if generates and self._settings.enable_prefix_caching:
+            return self._router.choose(self.replicas, call)
+        return idlest(self.replicas)
 
     async def _keep_alive(self, replica: Replica) -> None:
         await replica.keep_alive(self._settings)
@@ -220,7 +241,9 @@ class Supervisor:
             is_restart=replica.state == "restarting",
             scratch=str(scratch),
         )
-        for name in await worker.load(load):
+        ready = await worker.load(load)
+        self.answers_ping, self.keeps_sessions = ready.answers_ping, ready.keeps_sessions
+        for name in ready.lost_adapters:
             self.adapters.pop(name, None)
         if report := self.report:
             replica.fingerprint, memory = report.fingerprint, report.memory

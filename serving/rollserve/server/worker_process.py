@@ -8,6 +8,7 @@ import socket
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,6 +55,7 @@ class WorkerProcess:
         incoming: socket.socket,
         on_report: Callable[[Report], None],
     ) -> None:
+        self.started = datetime.now(timezone.utc)
         self.has_answered = False
         self.may_repeat = False
         self.heartbeat = wire.Heartbeat()
@@ -110,13 +112,13 @@ class WorkerProcess:
         is_open = not self._writer.is_closing()
         return is_open and self._writer.transport.get_write_buffer_size() > _MAX_UNREAD_BYTES
 
-    async def load(self, load: wire.Load) -> list[str]:
-        """Has it load the model. Returns the adapters that it could not load, and does without."""
+    async def load(self, load: wire.Load) -> wire.Ready:
+        """Has it load the model."""
         self.send(load)
         match await self._receive():
-            case wire.Ready(lost_adapters, may_repeat):
-                self.may_repeat = may_repeat
-                return lost_adapters
+            case wire.Ready() as ready:
+                self.may_repeat = ready.may_repeat
+                return ready
             case wire.LoadFailed(reason, out_of_memory):
                 raise (NoMemoryError if out_of_memory else StartupError)(reason)
             case _:

@@ -34,6 +34,7 @@ Stepping = Literal["unknown", "on", "reset"]
 
 class DjlHandler:
     knows_requests_by_id = False
+    answers_ping = False
 
     def __init__(self, code: Code, settings: Settings, placement: dict[str, str]) -> None:
         """`placement` has the properties that every call carries."""
@@ -56,6 +57,11 @@ class DjlHandler:
     def is_ours(self) -> bool:
         """Whether a call runs none of the user's code."""
         return self._module.__name__ == BUILT_IN and not formatters.are_in_use()
+
+    @property
+    def ends_in_built_in(self) -> bool:
+        """Whether the built-in handler answers whatever the user's code does not."""
+        return self._module.__name__ == BUILT_IN or self._first_try is not None
 
     def warm_up(self, properties: dict[str, str]) -> None:
         """Makes the warm-up call, and learns from it which driver the handler needs."""

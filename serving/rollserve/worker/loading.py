@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Literal, NamedTuple
 
+from rollserve.config import hosting_standards
 from rollserve.config.entry_point import (
     ASYNC_SERVICE,
     BUILT_IN,
@@ -21,7 +22,6 @@ from rollserve.config.entry_point import (
 from rollserve.config.settings import Settings
 from rollserve.errors import StartupError
 from rollserve.messages import formatters
-from rollserve.worker import hosting_standards
 from rollserve.worker.toolkit import imports
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def find_code(model_dir: Path, settings: Settings) -> Code:
     with imports.offered():  # it may turn out to be a toolkit script
         module = _import_for_formatters(model_dir, entry_point)
     if not hasattr(module, settings.handler) and settings.handler == "handle":
-        hosting_standards.refuse_module(module)
+        _refuse_skipped_code(module)
         if not formatters.decorated and _script_functions(module):
             return Code(module, "script")
         script = script_in(model_dir)
@@ -93,7 +93,7 @@ def _beside_a_built_in(model_dir: Path, entry_point: str) -> Code | None:
     if entry_point == ASYNC_SERVICE and callable(getattr(module, "handle", None)):
         logger.info("Handler: handle() in %s, and then the built-in one", module.__file__)
         return Code(module, "first try")
-    hosting_standards.refuse_module(module)
+    _refuse_skipped_code(module)
     names = _script_functions(module)
     if names and not formatters.decorated:
         raise StartupError(
@@ -103,14 +103,28 @@ def _beside_a_built_in(model_dir: Path, entry_point: str) -> Code | None:
     return None
 
 
+def _refuse_skipped_code(module: ModuleType) -> None:
+    """Raises if a module has set up handlers that the built-in one would answer in place of."""
+    if hosting_standards.PACKAGE in sys.modules:
+        name = Path(module.__file__ or "").name
+        raise StartupError(
+            f"{name} imports code for AWS's vLLM container. To run that, set "
+            f"{hosting_standards.FILE_NAME}={name}, and no option.entryPoint."
+        )
+    if formatters.model_handlers:
+        logger.warning(
+            "As in LMI, @init_handler and @prediction_handler are called only with "
+            "option.entryPoint=djl_python.sklearn_handler or djl_python.xgboost_handler."
+        )
+
+
 def _script_functions(module: ModuleType) -> list[str]:
     return [name for name in SCRIPT_FUNCTIONS if callable(getattr(module, name, None))]
 
 
 def _import_for_formatters(model_dir: Path, entry_point: str) -> ModuleType:
     """Imports a module, and makes its formatters the ones in use."""
-    with hosting_standards.refusing_import():
-        module = import_entry_point(model_dir, entry_point)
+    module = import_entry_point(model_dir, entry_point)
     chosen = formatters.found_in(module).over(formatters.decorated)
     formatters.decorated.input, formatters.decorated.output = chosen.input, chosen.output
     return module

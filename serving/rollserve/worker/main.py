@@ -11,6 +11,7 @@ from queue import SimpleQueue
 
 from rollserve import worker_state
 from rollserve.artifacts.scratch import Scratch
+from rollserve.config import hosting_standards
 from rollserve.config.entry_point import has_own_code
 from rollserve.config.placement import Placement
 from rollserve.config.settings import Settings
@@ -21,7 +22,7 @@ from rollserve.ipc.stats import monitor
 from rollserve.logs import configure_logging
 from rollserve.report import reporter
 from rollserve.resources import visible_gpus
-from rollserve.worker import heartbeat, hosting_standards, loading
+from rollserve.worker import heartbeat, loading, old_tokenizer_api
 from rollserve.worker.async_driver import drive_concurrently
 from rollserve.worker.call_queue import CallQueue
 from rollserve.worker.calls import start_thread
@@ -79,7 +80,7 @@ def main() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(*thresholds)
-    front.send(wire.Ready(lost, isinstance(handler, DjlHandler) and handler.is_ours))
+    front.send(_ready(handler, lost, settings))
     if place and place.rank:
         run_follower_loop(handler, lockstep_calls.get, queue)
     monitor.publish = lambda progress: front.send(wire.Stepped(progress))
@@ -104,7 +105,13 @@ def _start_ranks(load: wire.Load, settings: Settings) -> LockstepRanks | None:
 def _load(load: wire.Load, settings: Settings) -> Handler:
     loading.enter(model_dir := Path(load.model_dir))
     worker_state.properties = load.properties | {"model_dir": str(model_dir)}
-    hosting_standards.refuse_variables(model_dir)
+    old_tokenizer_api.restore_when_imported()
+    if mark := hosting_standards.mark_of(model_dir, os.environ):
+        from rollserve.worker.hosting.handler import load_handler  # which brings in FastAPI
+
+        handler = load_handler(model_dir, mark, settings, _placement(load, settings))
+        handler.warm_up(load.properties)
+        return handler
     if not settings.entry_point and (archive := ModelArchive.find(model_dir)):
         return TorchServeHandler(model_dir, archive, settings)
     code = loading.find_code(model_dir, settings)
@@ -112,6 +119,14 @@ def _load(load: wire.Load, settings: Settings) -> Handler:
         from rollserve.worker.toolkit.handler import ToolkitHandler  # which brings in Pillow
 
         return ToolkitHandler(code.module, model_dir, settings)
+    handler = DjlHandler(code, settings, _placement(load, settings))
+    handler.warm_up(load.properties)
+    return handler
+
+
+def _placement(load: wire.Load, settings: Settings) -> dict[str, str]:
+    """Returns the properties that tell a handler where it runs."""
+    model_dir = Path(load.model_dir)
     gpus, place = visible_gpus(), Placement.from_launcher(os.environ)
     device_id = (place.local_rank if place else 0) if gpus else -1
     placement = {"model_dir": str(model_dir), "device_id": str(device_id)}
@@ -119,9 +134,19 @@ def _load(load: wire.Load, settings: Settings) -> Handler:
         placement["tensor_parallel_degree"] = str(tp_size)
     elif "tensor_parallel_degree" in load.properties and has_own_code(model_dir, settings):
         placement["tensor_parallel_degree"] = str(len(gpus) or 1)  # which is what `max` means
-    handler = DjlHandler(code, settings, placement)
-    handler.warm_up(load.properties)
-    return handler
+    return placement
+
+
+def _ready(handler: Handler, lost_adapters: list[str], settings: Settings) -> wire.Ready:
+    djl = handler if isinstance(handler, DjlHandler) else None
+    # A `handle` of the user's is sent every body as it came, unless the settings ask for sessions.
+    leaves_sessions = (djl and djl.ends_in_built_in) or settings.enable_stateful_sessions
+    return wire.Ready(
+        lost_adapters,
+        may_repeat=bool(djl and djl.is_ours),
+        answers_ping=bool(djl and djl.answers_ping),
+        keeps_sessions=worker_state.has_session_manager or not leaves_sessions,
+    )
 
 
 def _register(

@@ -41,7 +41,10 @@ _POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
 class TransformersTask:
     """A loaded model for one task, with its tokenizer and any pooling or pipeline."""
 
-    def __init__(self, name: str, task: str, model: Any, tokenizer: Any, folder: Path) -> None:
+    def __init__(
+        self, name: str, task: str, model: Any, tokenizer: Any, folder: Path, pooling: str
+    ) -> None:
+        """`pooling` is for an embedder whose files name none."""
         self.name, self.task, self.model, self.tokenizer = name, task, model, tokenizer
         self.max_rows = 1  # until padded batches are proved
         self.max_tokens = _MAX_TOKENS.get(model.device.type, _MAX_TOKENS["cuda"])
@@ -54,7 +57,7 @@ class TransformersTask:
         self.max_length: int = min(tokenizer.model_max_length, positions)
         self._lowercases = False
         if task == EMBEDDING:
-            self._pool, self._pools_prompts = _pooling(folder)
+            self._pool, self._pools_prompts = _pooling(folder, pooling)
             own = _optional_json(folder / "sentence_bert_config.json")
             self.max_length = own.get("max_seq_length") or self.max_length
             self._lowercases = bool(own.get("do_lower_case"))
@@ -67,6 +70,11 @@ class TransformersTask:
             self.pipeline = transformers.pipeline(
                 task, model, tokenizer=tokenizer, device=model.device
             )
+
+    @property
+    def labels(self) -> list[str]:
+        """A classifier's labels, in the order of its scores."""
+        return [label for _, label in sorted(self.model.config.id2label.items())]
 
     def prompted(self, item: str | list[int], prompt_name: str | None) -> str | list[int]:
         """Prefixes an input with its sentence-transformers prompt: that named, or the default."""
@@ -204,12 +212,12 @@ def _optional_json(path: Path) -> dict[str, Any]:
     return dict(read_json(path)) if path.exists() else {}
 
 
-def _pooling(folder: Path) -> tuple[Callable[[Tensor], Tensor], bool]:
+def _pooling(folder: Path, mode: str) -> tuple[Callable[[Tensor], Tensor], bool]:
     """Returns the pooling function, and whether it covers a prompt's tokens.
 
-    sentence-transformers' files say which. Without them it is the mean.
+    sentence-transformers' files say which. Without them it is `mode`.
     """
-    mode, includes_prompt = "mean", True
+    includes_prompt = True
     path = folder / "modules.json"
     listed = read_json(path, list) if path.exists() else []
     for module in listed:

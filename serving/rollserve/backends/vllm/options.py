@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -11,9 +10,12 @@ from vllm import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from rollserve.config.vllm import NOT_PASSED_ON
+from rollserve.config.vllm_container import words
 from rollserve.errors import SettingsError
 
 NAMES = frozenset(field.name for field in dataclasses.fields(EngineArgs)) - set(NOT_PASSED_ON)
+# These read files that are never fetched. The same weights are there in transformers' layout.
+_OTHER_LAYOUTS = {("load_format", "mistral"), ("load_format", "sagemaker_fast_model_loader")}
 
 
 class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
@@ -26,7 +28,11 @@ class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
 
 def engine_options(properties: Mapping[str, str]) -> dict[str, str]:
     """Returns the properties that are engine arguments, or parts of them such as `a_config.b`."""
-    return {key: text for key, text in properties.items() if key.partition(".")[0] in NAMES}
+    return {
+        key: text
+        for key, text in properties.items()
+        if key.partition(".")[0] in NAMES and (key, text.lower()) not in _OTHER_LAYOUTS
+    }
 
 
 def parse_options(options: Mapping[str, str]) -> dict[str, Any]:
@@ -35,8 +41,8 @@ def parse_options(options: Mapping[str, str]) -> dict[str, Any]:
         return {}
     parser = EngineArgs.add_cli_args(_Parser())
     actions = {action.dest: action for action in parser._actions}
-    words = [word for key, text in options.items() for word in _words(key, text, actions.get(key))]
-    parsed = vars(parser.parse_args(words))
+    line = [word for key, text in options.items() for word in _words(key, text, actions.get(key))]
+    parsed = vars(parser.parse_args(line))
     return {name: parsed[name] for name in {key.partition(".")[0] for key in options} & set(parsed)}
 
 
@@ -56,9 +62,9 @@ def _words(key: str, text: str, action: argparse.Action | None) -> list[str]:
 
 def _items(key: str, text: str) -> list[str]:
     """Splits a list, which is JSON or has commas or spaces between its items."""
-    if not text.startswith("["):
+    if not text.startswith(("[", "{")):
         return re.findall(r"[^,\s]+", text)
     try:
-        return list(map(str, json.loads(text)))
+        return words(text)
     except ValueError as error:
         raise SettingsError(f"option.{key} is not a JSON list: {error}.") from None

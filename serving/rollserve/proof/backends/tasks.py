@@ -8,6 +8,7 @@ from rollserve.errors import StartupError, describe, is_fatal
 from rollserve.loading import memory
 from rollserve.loading.hardware import Hardware
 from rollserve.loading.model import Model
+from rollserve.loading.task import default_pooling
 from rollserve.loading.tokenizer import describe_tokenizer, load_tokenizer
 from rollserve.proof.error import relative_error, tolerance
 from rollserve.proof.probes import TEXT
@@ -62,7 +63,12 @@ def _load(model: Model) -> TransformersTask:
             checkpoint, model.task, ops.dtype, ops.device, settings.trust_remote_code
         )
         task = TransformersTask(
-            model.name, model.task, loaded, tokenizer.pretrained, checkpoint.folder
+            model.name,
+            model.task,
+            loaded,
+            tokenizer.pretrained,
+            checkpoint.folder,
+            default_pooling(checkpoint, settings),
         )
     except Exception as error:
         if is_fatal(error):

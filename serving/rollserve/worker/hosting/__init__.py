@@ -1,0 +1,1 @@
+"""Runs the handlers and middleware that were written for AWS's vLLM container."""
