@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from rollserve.artifacts.fetch import fetch_model
-from rollserve.artifacts.hub import _LoggedProgress, _weight_files
+from rollserve.artifacts.hub import _LoggedProgress, weight_files
 from rollserve.config.settings import Settings
 from rollserve.errors import StartupError
 from rollserve.logs import ProgressLog
@@ -44,7 +44,7 @@ def test_a_model_that_is_not_there(tmp_path, model_id, reason):
 def test_one_copy_of_the_weights_is_chosen(tmp_path, files, expected):
     index = '{"weight_map": {"x": "a.bin", "y": "b.bin", "z": "b.bin"}}'
     (tmp_path / "pytorch_model.bin.index.json").write_text(index)
-    assert _weight_files(files.split(), tmp_path) == expected.split()
+    assert weight_files(files.split(), tmp_path) == expected.split()
 
 
 def test_the_hub_is_asked_for_the_revision_with_the_token(tmp_path):

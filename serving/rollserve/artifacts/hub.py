@@ -50,9 +50,9 @@ def download_model(name: str, revision: str | None, weights: WantedWeights = "al
     Of `REPO:QUANT`, or a repository that has only GGUF files, it fetches one and returns that.
     """
     repo_id, _, quant = name.partition(":")
-    with _explaining_failure(repo_id, revision):
+    with explaining_failure(repo_id, revision):
         snapshot = _Snapshot(repo_id, revision)
-        if weights == "all" and (quant or _has_only_gguf(snapshot.files)):
+        if weights == "all" and (quant or has_only_gguf(snapshot.files)):
             return _download_gguf(snapshot, repo_id, quant)
         files = snapshot.files - _matching(snapshot.files, _TRAINING_LOGS)
         snapshot.fetch(_matching(files, _SMALL_FILES) - _matching(files, [_SUBFOLDERS]))
@@ -60,7 +60,7 @@ def download_model(name: str, revision: str | None, weights: WantedWeights = "al
         if weights != "none" and ADAPTER_CONFIG in files:
             wanted += _adapter_files(files)
         if weights == "all" and "config.json" in files:
-            stored = _weight_files(files, snapshot.folder)
+            stored = weight_files(files, snapshot.folder)
             if snapshot.hub_error and not (stored or ADAPTER_CONFIG in files):  # partly cached
                 raise snapshot.hub_error
             wanted += stored
@@ -69,7 +69,7 @@ def download_model(name: str, revision: str | None, weights: WantedWeights = "al
         return snapshot.folder
 
 
-def _has_only_gguf(files: Collection[str]) -> bool:
+def has_only_gguf(files: Collection[str]) -> bool:
     others = _matching(files, ["*.safetensors", "pytorch_model*.bin", ADAPTER_CONFIG])
     return bool(gguf_models_among(files)) and not others
 
@@ -93,7 +93,7 @@ def _download_gguf(snapshot: "_Snapshot", repo_id: str, quant: str) -> Path:
 
 def download_repository(repo_id: str, revision: str | None) -> Path:
     """Fetches all but second copies of the weights, for a toolkit script that may read any file."""
-    with _explaining_failure(repo_id, revision):
+    with explaining_failure(repo_id, revision):
         snapshot = _Snapshot(repo_id, revision)
         wanted = snapshot.files - _matching(snapshot.files, _OTHER_FRAMEWORKS)
         if any(name.endswith(".safetensors") and "/" not in name for name in wanted):
@@ -109,7 +109,7 @@ def download_repository(repo_id: str, revision: str | None) -> Path:
 
 def download_code(repo_id: str, revision: str | None) -> Path:
     """Fetches a repository's `code/`, and returns the folder that holds it."""
-    with _explaining_failure(repo_id, revision):
+    with explaining_failure(repo_id, revision):
         snapshot = _Snapshot(repo_id, revision)
         snapshot.fetch(_matching(snapshot.files, ["code/*"]))
         return snapshot.folder
@@ -193,7 +193,7 @@ def _cached_folder(repo_id: str, revision: str | None, unreachable: Exception) -
 
 
 @contextmanager
-def _explaining_failure(repo_id: str, revision: str | None) -> Iterator[None]:
+def explaining_failure(repo_id: str, revision: str | None) -> Iterator[None]:
     """Turns the Hub client's errors into a StartupError that has the remedy."""
     try:
         yield
@@ -223,7 +223,7 @@ def _adapter_files(files: Collection[str]) -> list[str]:
     return []
 
 
-def _weight_files(files: Collection[str], folder: Path) -> list[str]:
+def weight_files(files: Collection[str], folder: Path) -> list[str]:
     """Returns the files of the best format. Repositories often hold the weights several times."""
     for whole in ("model.safetensors", "pytorch_model.bin"):
         index = folder / f"{whole}.index.json"

@@ -43,8 +43,8 @@ def download(uri: str) -> Path:
     bucket, key = bucket_and_key(uri)
     try:
         config = Config(retries={"mode": "standard", "max_attempts": 5}, max_pool_connections=32)
-        client = boto3.Session(region_name=_region()).client("s3", config=config)
-        objects = _list(client, bucket, key)
+        client = boto3.Session(region_name=default_region()).client("s3", config=config)
+        objects = list_objects(client, bucket, key)
         folder = _cache() / hashlib.sha256(repr((bucket, objects)).encode()).hexdigest()[:16]
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
@@ -53,9 +53,9 @@ def download(uri: str) -> Path:
                 return folder
             partial = folder.with_suffix(".partial")
             _copy(client, bucket, objects, partial)
-            if _list(client, bucket, key) != objects:
+            if list_objects(client, bucket, key) != objects:
                 shutil.rmtree(partial)
-                raise _SourceError("it changed during the download. Try again")
+                raise SourceError("it changed during the download. Try again")
             if is_archive(key):
                 unpacked = folder.with_suffix(".unpacking")
                 shutil.rmtree(unpacked, ignore_errors=True)
@@ -65,7 +65,7 @@ def download(uri: str) -> Path:
             else:
                 partial.rename(folder)
             return folder
-    except _SourceError as error:
+    except SourceError as error:
         remedy = str(error)
     except NoCredentialsError:
         remedy = "there are no AWS credentials. Set AWS_PROFILE, or the AWS_ACCESS_KEY variables"
@@ -84,11 +84,11 @@ def download(uri: str) -> Path:
     raise StartupError(f"Cannot fetch {uri}: {remedy}.")
 
 
-class _SourceError(Exception):
+class SourceError(Exception):
     """The objects cannot be a model. The message has the cause and the remedy."""
 
 
-def _region() -> str | None:
+def default_region() -> str | None:
     """Returns the region to ask S3 in, from more variables than boto3's AWS_DEFAULT_REGION.
 
     With none, boto3 takes the global endpoint, which is wrong in GovCloud and in China.
@@ -106,7 +106,7 @@ def _cache() -> Path:
     return Path(root).expanduser().absolute() / "rollserve" / "s3"
 
 
-def _list(client: Any, bucket: str, key: str) -> list[_Object]:
+def list_objects(client: Any, bucket: str, key: str) -> list[_Object]:
     """Returns the archive or GGUF file that a key names, or the objects under it as a prefix."""
     if is_archive(key) or is_gguf(key):
         heads = {part: client.head_object(Bucket=bucket, Key=part) for part in parts_of(key)}
@@ -132,10 +132,10 @@ def _list(client: Any, bucket: str, key: str) -> list[_Object]:
     folders = {str(parent) for found in objects for parent in PurePosixPath(found.name).parents}
     objects = [found for found in objects if found.size or found.name not in folders]
     if not objects:
-        raise _SourceError("nothing is under that prefix. Name a model's folder, or a .tar.gz")
+        raise SourceError("nothing is under that prefix. Name a model's folder, or a .tar.gz")
     for found in objects:
         if ".." in PurePosixPath(found.name).parts:
-            raise _SourceError(f"the key {found.key} reaches outside the prefix. Remove it")
+            raise SourceError(f"the key {found.key} reaches outside the prefix. Remove it")
     return objects
 
 

@@ -78,6 +78,7 @@ _QUANTIZED_FORMATS = re.compile(
 _VLLM_BATCH_SIZE = 256  # LMI's default with `rolling_batch=vllm`
 # The default sequences and tokens in a step on a GPU, and on one of 80 GB or more.
 GPU_STEP, LARGE_GPU_STEP = (256, 2048), (1024, 8192)
+LARGE_CARD = 70 << 30  # bytes, from which a GPU takes the larger step
 _MAX_IMAGES = 16  # in one request, unless a setting says otherwise
 MAX_GPU_UTILIZATION = 0.95  # TGI's users ask for 1, and mean all that is left over
 

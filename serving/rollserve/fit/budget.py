@@ -5,7 +5,13 @@ from typing import Literal
 import torch
 
 from rollserve.config.placement import replica_environments
-from rollserve.config.settings import GPU_STEP, LARGE_GPU_STEP, MAX_GPU_UTILIZATION, Settings
+from rollserve.config.settings import (
+    GPU_STEP,
+    LARGE_CARD,
+    LARGE_GPU_STEP,
+    MAX_GPU_UTILIZATION,
+    Settings,
+)
 from rollserve.fit.cache import CacheCost, trained_length
 from rollserve.fit.instances import Instance
 from rollserve.fit.model import Model
@@ -20,7 +26,6 @@ _GIB = 1 << 30
 _HOST_SHARE = 0.05  # of an instance's memory, for the kernel and SageMaker's agent
 _PROCESS_BYTES = _GIB // 2  # for the front, and for each worker
 _STEP_BYTES, _LARGE_STEP_BYTES = 3 * _GIB // 2, 4 * _GIB  # a GPU's activations and graphs
-_LARGE_CARD = 70 * _GIB
 _CARD_TOLERANCE = 1.02  # a driver may report a little more than EC2 does
 _ECC_BYTES = {"T4": _GIB}  # which EC2 counts in a card's memory, and its driver does not
 
@@ -123,7 +128,7 @@ class Budget:
             share = MAX_GPU_UTILIZATION  # vLLM has a default of its own
         if self._best_case:
             return int(share * card * _CARD_TOLERANCE)
-        step = _LARGE_STEP_BYTES if card >= _LARGE_CARD else _STEP_BYTES
+        step = _LARGE_STEP_BYTES if card >= LARGE_CARD else _STEP_BYTES
         return max(0, int(share * card) - step)
 
     def _host_memory(self, fit: Fit) -> int:
@@ -193,7 +198,7 @@ class Budget:
         count, tokens = settings.max_rolling_batch_size, settings.max_rolling_batch_prefill_tokens
         if not self._instance.gpus or self._backend == "transformers":
             return count, tokens
-        usual = LARGE_GPU_STEP if self._card >= _LARGE_CARD else GPU_STEP
+        usual = LARGE_GPU_STEP if self._card >= LARGE_CARD else GPU_STEP
         return (
             count if "max_rolling_batch_size" in given else usual[0],
             tokens if "max_rolling_batch_prefill_tokens" in given else usual[1],

@@ -35,8 +35,8 @@ class S3Folder(Outline):
             raise unreadable_archive(uri)
         self._bucket, key = s3.bucket_and_key(uri)
         with self._explaining_failure():
-            self._client = boto3.Session(region_name=region or s3._region()).client("s3")
-            objects = s3._list(self._client, self._bucket, key)
+            self._client = boto3.Session(region_name=region or s3.default_region()).client("s3")
+            objects = s3.list_objects(self._client, self._bucket, key)
             self._keys = {found.name: found.key for found in objects}
             self.sizes = {found.name: found.size for found in objects}
             self.fill(self.sizes, self._get)
@@ -61,7 +61,7 @@ class S3Folder(Outline):
                 f"Cannot read {where}: {error}. Check the name, and that you are logged in with "
                 "s3:GetObject and s3:ListBucket on it."
             ) from None
-        except (s3._SourceError, ValueError) as error:
+        except (s3.SourceError, ValueError) as error:
             raise StartupError(f"Cannot read {where}: {error}.") from None
 
 
@@ -76,21 +76,21 @@ class HubFolder(Outline):
         self._api, self._revision = huggingface_hub.HfApi(token=token), revision
         self._downloads = Scratch()
         self._cache = self._downloads.path  # made here, before several threads ask for it
-        with hub._explaining_failure(self._repo_id, revision):
+        with hub.explaining_failure(self._repo_id, revision):
             info = self._api.model_info(
                 self._repo_id, revision=revision, files_metadata=True, timeout=_LIST_SECONDS
             )
             self._revision = info.sha or revision
             self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
             files = self.sizes.keys()
-            if quant or hub._has_only_gguf(files):
+            if quant or hub.has_only_gguf(files):
                 remedy = f"Choose one, as in {self._repo_id}:Q4_K_M."
                 chosen = choose_gguf_model(gguf_models_among(files), quant, self._repo_id, remedy)
                 self.fill(parts_of(chosen), self._get)
                 self.gguf_file = self.root / chosen
                 return
             self.fill([n for n in files if n.endswith(".json") and "/" not in n], self._get)
-            for weights in hub._weight_files(files, self.root):
+            for weights in hub.weight_files(files, self.root):
                 self.add(weights)
             for index in self.root.glob("*.index.json"):  # which may be of a copy that is not here
                 if self._is_stale(index):
@@ -99,7 +99,7 @@ class HubFolder(Outline):
     def size(self, file: Path) -> int:
         name = self.name_of(file)
         if not self.sizes.get(name):  # mirrors list no sizes
-            with hub._explaining_failure(self._repo_id, self._revision):
+            with hub.explaining_failure(self._repo_id, self._revision):
                 url = huggingface_hub.hf_hub_url(self._repo_id, name, revision=self._revision)
                 self.sizes[name] = self._api.get_hf_file_metadata(url=url).size or 0
         if not self.sizes[name]:
@@ -107,7 +107,7 @@ class HubFolder(Outline):
         return self.sizes[name]
 
     def header(self, file: Path) -> Header:
-        with hub._explaining_failure(self._repo_id, self._revision):
+        with hub.explaining_failure(self._repo_id, self._revision):
             found = self._api.parse_safetensors_file_metadata(
                 self._repo_id, self.name_of(file), revision=self._revision
             )

@@ -7,12 +7,11 @@ import torch
 
 from rollserve.backends.native.families import spec_of
 from rollserve.backends.native.spec import ModelSpec
-from rollserve.config.settings import GPU_STEP, LARGE_GPU_STEP, Settings
+from rollserve.config.settings import GPU_STEP, LARGE_CARD, LARGE_GPU_STEP, Settings
 from rollserve.errors import UnsupportedModelError
 from rollserve.loading import memory
 from rollserve.weights.checkpoint import Checkpoint
 
-_LARGE_CARD = 70 << 30
 # Of a replica's memory, the most for the weights and one full context. Batching needs the rest.
 _MAX_OCCUPIED = 0.8
 
@@ -28,7 +27,7 @@ def with_checkpoint_dtype(settings: Settings, config: Mapping[str, Any]) -> Sett
 
 def with_step_sizes(settings: Settings, device: torch.device) -> Settings:
     """Sizes the batch and a step's tokens for the native backend's kernels, unless they are set."""
-    sizes = LARGE_GPU_STEP if memory.card_memory(device) >= _LARGE_CARD else GPU_STEP
+    sizes = LARGE_GPU_STEP if memory.card_memory(device) >= LARGE_CARD else GPU_STEP
     keys = "max_rolling_batch_size", "max_rolling_batch_prefill_tokens"
     pairs = zip(keys, sizes, strict=True)
     return settings.model_copy(
