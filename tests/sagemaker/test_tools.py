@@ -1,32 +1,25 @@
+import json
 import subprocess
 import sys
 import tarfile
 from unittest import mock
 
 import pytest
-from moto.sagemaker.models import SageMakerModelBackend
-from typer.testing import CliRunner
+from moto.s3.responses import S3Response
+from moto.sagemaker.exceptions import ValidationError
 
-from rollserve.cli import app
-from rollserve.sagemaker.endpoints import Endpoints
+from rollserve.sagemaker.resources import Resources
+from tests.sagemaker.deploying import CPU, CUDA_IMAGE, DEPLOY, ctrl_c
 from tests.support import tiny
 from tests.support.aws import BUCKET, REPOSITORY, ROLE, free_port
 from tests.support.server import Server, model_folder, run
 
-CPU = ("--image", f"{REPOSITORY}:0.1.0-cpu", "--instance-type", "ml.c5.xlarge")
-DEPLOY = ("deploy", "--name", "chat", "--role", ROLE, "--bucket", BUCKET, *CPU)
-
-
-@pytest.fixture
-def cli(aws):
-    """In this process, for speed."""
-    with mock.patch("signal.signal"), mock.patch("rollserve.sagemaker.endpoints.time.sleep"):
-        yield lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)), env=aws.env)
+CHECKED = ("deploy", "--name", "chat", "--role", ROLE, "--bucket", BUCKET, *CPU)
 
 
 def test_from_a_folder_to_a_reply_and_back_to_nothing(aws, tiny_llama):
     with aws.hosting():
-        deployed = run(*DEPLOY, tiny_llama, "--env", "OPTION_MAX_MODEL_LEN=50", env=aws.env)
+        deployed = run(*CHECKED, tiny_llama, "--env", "OPTION_MAX_MODEL_LEN=50", env=aws.env)
         assert (deployed.returncode, deployed.stdout) == (0, "chat\n"), deployed.stderr
         expected = tiny.Oracle(tiny_llama).text("Gulls", 9)
         for target in "chat", f"127.0.0.1:{aws.port}/invocations":
@@ -55,26 +48,14 @@ def test_a_refusal_halfway_leaves_nothing(aws, cli, tiny_llama):
 
 
 def test_ctrl_c_waits_until_the_endpoint_can_be_deleted(aws, cli, tiny_llama):
-    describe, statuses = SageMakerModelBackend.describe_endpoint, ["Creating"] * 3
-
-    def slowly(backend, name):
-        return describe(backend, name) | {
-            "EndpointStatus": statuses.pop() if statuses else "InService"
-        }
-
-    with (
-        mock.patch.object(SageMakerModelBackend, "describe_endpoint", slowly),
-        mock.patch(
-            "rollserve.sagemaker.endpoints.time.sleep", side_effect=[KeyboardInterrupt, 0, 0]
-        ),
-    ):
-        assert cli(*DEPLOY, tiny_llama).exit_code == 130
-    assert (statuses, aws.inventory()) == ([], [])
+    aws.control_plane.polls = 3
+    assert cli(*DEPLOY, tiny_llama, sleep=ctrl_c()).exit_code == 130
+    assert aws.inventory() == []
 
 
 @pytest.mark.parametrize("step", ["model", "endpoint_config", "endpoint"])
 def test_ctrl_c_before_a_creation_is_confirmed(aws, cli, tiny_llama, step):
-    call = Endpoints._call
+    call = Resources.call
 
     def interrupted(self, verb, kind, *arguments, **options):
         reply = call(self, verb, kind, *arguments, **options)
@@ -82,7 +63,7 @@ def test_ctrl_c_before_a_creation_is_confirmed(aws, cli, tiny_llama, step):
             raise KeyboardInterrupt
         return reply
 
-    with mock.patch.object(Endpoints, "_call", interrupted):
+    with mock.patch.object(Resources, "call", interrupted):
         assert cli(*DEPLOY, tiny_llama).exit_code == 130
     assert aws.inventory() == []
 
@@ -107,8 +88,8 @@ def test_each_source_and_kind_of_endpoint(aws, cli):
     aws.s3.put_object(Bucket=BUCKET, Key="m.tar.gz", Body=b"")
     assert deployed(f"s3://{BUCKET}/m.tar.gz")["ModelDataUrl"] == f"s3://{BUCKET}/m.tar.gz"
     assert aws.inventory() == ["m.tar.gz"]  # which we did not upload
-    assert deployed("s3://b/m")["ModelDataSource"]["S3DataSource"]["S3Uri"] == "s3://b/m/"
-    assert deployed("s3://b/many", "--multi-model")["Mode"] == "MultiModel"
+    assert deployed("s3://models/m")["ModelDataSource"]["S3DataSource"]["S3Uri"] == "s3://models/m/"
+    assert deployed("s3://models/many", "--multi-model")["Mode"] == "MultiModel"
     made = deployed("org/name", "--async-output", "s3://b/output", "--startup-timeout", 900)
     assert made["Environment"]["HF_MODEL_ID"] == "org/name"
     assert made["Environment"]["SAGEMAKER_MAX_PAYLOAD_IN_MB"] == "1024"
@@ -121,6 +102,10 @@ def test_each_source_and_kind_of_endpoint(aws, cli):
 
 
 def test_mistakes_are_found_before_anything_is_made(aws, cli, tiny_llama, tmp_path):
+    aws.s3.create_bucket(
+        Bucket="far", CreateBucketConfiguration={"LocationConstraint": "eu-west-1"}
+    )
+    cuda = "gpt2", "--image", CUDA_IMAGE, "--instance-type"
     (tmp_path / "junk.tar.gz").write_text("junk")
     (tmp_path / "requirements.txt").touch()
     (tmp_path / "code").mkdir()
@@ -141,10 +126,84 @@ def test_mistakes_are_found_before_anything_is_made(aws, cli, tiny_llama, tmp_pa
         (["gpt2", "--role", "serve"], "give its ARN"),
         (["gpt2", "--env", "OPTION_DTYPE=fp12"], "option.dtype='fp12'"),
         (["gpt2", "--instance-type", "ml.g5.xlarge"], "would leave the GPU"),
+        ([*cuda, "ml.p3.2xlarge"], "CUDA 13 dropped the GPU"),
+        ([*cuda, "ml.p2.xlarge"], "CUDA 12 dropped the GPU"),
+        ([*cuda, "ml.c7g.xlarge"], "PLATFORM=linux/arm64"),
+        ([*cuda, "ml.g5.xlarge", "--volume-size", 100], "Leave out --volume-size"),
+        ([tiny_llama, "--bucket", "far"], "it is in eu-west-1"),
+        (["s3://far/model"], "Use a bucket in us-east-1"),
+        (["s3://nowhere/model"], "there is no such bucket"),
+        (["gpt2", "--subnet", "subnet-a"], "needs both --subnet and --security-group"),
+        (["gpt2", "--subnet", "subnet-a,subnet-b"], "repeat the option"),
+        (["gpt2", "--tag", "rollserve-upload=s3://b/k"], "are reserved"),
+        (["gpt2", "--tag", "a=b;c"], "use letters, digits"),
+        (["gpt2", "--env", "A=" + "a" * 1025], "A is longer than the 1024 bytes"),
+        (["gpt2", "--env", "A=1", "--unset", "A"], "both --env and --unset"),
     ):
         failed = cli(*DEPLOY, *arguments)
         assert (failed.exit_code, reason in failed.stderr) == (1, True), failed.output
+    assert not [name for name in aws.control_plane.calls if name.startswith("create")]
     assert aws.inventory() == []
+
+
+def test_a_model_that_does_not_fit_is_refused_before_the_upload(aws, cli, tiny_llama, tmp_path):
+    (tmp_path / "config.json").write_text((tiny_llama / "config.json").read_text())
+    rows, size = 2**28, 2**35  # 32 GiB of weights, in a sparse file
+    tensor = {"dtype": "BF16", "shape": [rows, 64], "data_offsets": [0, size]}
+    header = json.dumps({"model.layers.0.mlp.up_proj.weight": tensor}).encode()
+    with (tmp_path / "model.safetensors").open("wb") as weights:
+        weights.write(len(header).to_bytes(8, "little") + header)
+        weights.truncate(8 + len(header) + size)
+    with mock.patch("rollserve.sagemaker.uploads.packed", side_effect=AssertionError):
+        error = cli.refuses(*CHECKED, tmp_path)
+    assert ("ml.c5.xlarge" in error, "give --no-check" in error) == (True, True), error
+    assert not [name for name in aws.control_plane.calls if name.startswith("create")]
+
+
+def test_the_fit_check_gets_what_is_inherited_and_a_components_share(aws, cli):
+    gpu = "--image", CUDA_IMAGE, "--instance-type", "ml.g5.12xlarge"
+    with mock.patch("rollserve.fit.require_fit") as require_fit:
+        cli.succeeds(*CHECKED, "s3://models/many", "--multi-model", "--name", "many")
+        cli.succeeds(*DEPLOY, "s3://models/m", "--volume-size", 90)
+        cli.succeeds("deploy", "--name", "chat", "--env", "OPTION_QUANTIZE=int8")
+        share = "--component", "a", "--gpus", 2, "--memory", 1024
+        cli.succeeds(*CHECKED, "org/a", "--name", "shared", *gpu, *share)
+    variables, region = {"MODEL_LOADING_TIMEOUT": "1200"}, "us-east-1"
+    assert require_fit.call_args_list == [
+        mock.call(
+            *("s3://models/m/", "ml.c5.xlarge", variables | {"OPTION_QUANTIZE": "int8"}),
+            gpus=None,
+            memory_bytes=None,
+            volume_gb=90,
+            region=region,
+        ),
+        mock.call(
+            *("org/a", "ml.g5.12xlarge", variables | {"HF_MODEL_ID": "org/a"}),
+            gpus=2,
+            memory_bytes=2**30,
+            volume_gb=None,
+            region=region,
+        ),
+    ]
+
+
+def _forbidden(*_):
+    return 403, {}, ""
+
+
+def test_a_refusal_by_s3_names_the_usual_causes(aws, cli, tiny_llama):
+    for operation in "head_bucket", "put_object":
+        with mock.patch.object(S3Response, operation, _forbidden):
+            error = cli.refuses(*DEPLOY, tiny_llama)
+        assert ("kms:GenerateDataKey" in error, "requester-pays" in error) == (True, True), error
+    # Only the role needs to read a model that is already on S3, and SageMaker checks that.
+    unreadable = ValidationError(message="Could not access model data at s3://models/m/.")
+    with (
+        mock.patch.object(S3Response, "head_bucket", _forbidden),
+        mock.patch.object(aws.control_plane, "create_model", side_effect=unreadable),
+    ):
+        error = cli.refuses(*DEPLOY, "s3://models/m")
+    assert "s3://models/m/. The role needs s3:GetObject" in error
 
 
 def test_a_package_has_the_files_at_its_root_and_no_secrets(tiny_llama, tmp_path):

@@ -1,144 +1,290 @@
-"""What a deployment asks of SageMaker: the arguments of its model and its endpoint config."""
+"""What a deployment asks of SageMaker: the arguments of its model, its config and its component.
 
-import re
-from dataclasses import dataclass
-from pathlib import Path
+Each starts as a copy of the one that it replaces, so an update also keeps the fields for which
+`deploy` has no option, such as data capture and network isolation.
+"""
+
+import logging
+from copy import deepcopy
 from typing import Any
 
 from rollserve.artifacts.archive import is_archive
-from rollserve.artifacts.gguf_files import is_gguf
-from rollserve.artifacts.locate import is_hub_id, is_s3
-from rollserve.config.sources import Configuration
+from rollserve.artifacts.locate import is_s3
+from rollserve.artifacts.s3 import bucket_and_key
 from rollserve.errors import ToolError
+from rollserve.sagemaker import hosts, variables
+from rollserve.sagemaker.existing import Existing
+from rollserve.sagemaker.options import Options
+from rollserve.sagemaker.resources import (
+    ATTEMPT_TAG,
+    COMPONENT_TAG,
+    CREATED_BY_TAG,
+    ENDPOINT_TAG,
+    UPLOAD_TAG,
+    Json,
+    container_of,
+    model_data_of,
+    name_prefix,
+)
 
-# SageMaker's default host has a driver too old for today's CUDA, so we name an AMI.
-# Each key is the newest CUDA version that its AMI runs.
-_AMIS = {
-    (12, 2): "al2-ami-sagemaker-inference-gpu-2",
-    (12, 4): "al2-ami-sagemaker-inference-gpu-3-1",
-    (13, 9): "al2023-ami-sagemaker-inference-gpu-4-1",  # 13.0, which runs later minor versions
-}
-_ASYNC_PAYLOAD_MB = 1024
+logger = logging.getLogger(__name__)
+
+_STARTUP_TIMEOUT = 1200
+_LOAD_TIMEOUT = "ContainerStartupHealthCheckTimeoutInSeconds"
+_DOWNLOAD_TIMEOUT = "ModelDataDownloadTimeoutInSeconds"
 _ASYNC_CALLS = 32  # a default batch
+_ASYNC_VARIABLES = {
+    "SAGEMAKER_MAX_PAYLOAD_IN_MB": "1024",
+    "PREDICT_TIMEOUT": "3600",  # or the watchdog would take a long call for a stall
+}
+_MODEL_SOURCES = ("ModelDataUrl", "ModelDataSource", "ModelPackageName")
+_MOST_TAGS = 50
 
 
-@dataclass(frozen=True)
 class Plan:
-    """The options of `rollserve deploy`, validated on construction."""
+    """The options merged with what exists. Constructing it validates it, and changes nothing."""
 
-    name: str
-    model: str  # a folder, an archive, an S3 URI or a Hub id
-    image: str
-    role: str
-    instance_type: str
-    instances: int
-    environment: dict[str, str]
-    startup_timeout: int
-    bucket: str | None
-    async_output: str | None
-    multi_model: bool
+    def __init__(self, options: Options, existing: Existing, attempt: str) -> None:
+        self.options, self.existing, self.attempt = options, existing, attempt
+        self._old_container = old = container_of(existing.model)
+        unique = f"{name_prefix(options.name)}-{attempt}"
+        self.config_name = unique if existing.endpoint else options.name
+        self.model_name = unique if options.component else self.config_name
+        self.multi_model = options.multi_model or old.get("Mode") == "MultiModel"
+        self.is_async = bool(options.async_output or existing.config.get("AsyncInferenceConfig"))
+        self.kms_key: str | None = options.kms_key or existing.config.get("KmsKeyId")
 
-    def __post_init__(self) -> None:
-        if not re.fullmatch(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?", self.name):
-            raise ToolError(f"--name {self.name}: use up to 63 letters, digits and inner hyphens.")
-        if not self.role.startswith("arn:"):
-            raise ToolError(f"--role {self.role}: give its ARN, arn:aws:iam::ACCOUNT:role/NAME.")
-        if self.multi_model and (not is_s3(self.model) or is_archive(self.model)):
-            raise ToolError("--multi-model takes the s3:// prefix that the archives are under.")
-        if self.async_output and not is_s3(self.async_output):
-            raise ToolError(f"--async-output {self.async_output}: give an s3:// prefix.")
-        if self.local and not self.bucket:
-            raise ToolError(f"{self.model} must be uploaded. Say where, with --bucket.")
-        is_file = self.local.is_file() if self.local else is_archive(self.model)
-        is_file = is_file or (is_s3(self.model) and is_gguf(self.model))
-        if is_file and not self.model.endswith((".tar.gz", ".tgz")):
-            raise ToolError(f"{self.model} is not a .tar.gz. Give one, or the model's folder.")
-        if not (self.local or is_s3(self.model) or is_hub_id(self.model)):
-            raise ToolError(f"{self.model} does not exist, and is not a Hub id or an s3:// URI.")
-        if not re.match(r"[^/]+\.[^/]+/", self.image):
-            raise ToolError(
-                f"--image {self.image} is in no registry. Give what `make push` printed."
-            )
-        graviton = re.match(r"ml\.[a-z]+\d+g", self.instance_type) is not None
-        if self._tag.endswith("cpu") and graviton != ("arm64" in self._tag):
-            platform = "linux/arm64" if graviton else "linux/amd64"
-            raise ToolError(f"{self.instance_type} needs an image made with PLATFORM={platform}.")
-        self.ami()
-        configuration = Configuration.gather(None, self.environment)
-        configuration.settings()
-        configuration.log_warnings()
+        old_role = existing.model.get("ExecutionRoleArn") or existing.config.get("ExecutionRoleArn")
+        self.image: str = options.image or old.get("Image", "")
+        self.role: str = options.role or old_role or ""
+        self.instance_type: str = options.instance_type or existing.variant.get("InstanceType", "")
+        self._check_complete()
+        hosts.check_image(self.image, self.instance_type)
+
+        self.upload = self._upload_uri() if options.local else None
+        self.container = self._container()
+        self.model = self._model()
+        self.config = self._config()
+        self.specification = self._specification() if options.component else {}
+        if len(self.model_tags) > _MOST_TAGS:
+            raise ToolError(f"With rollserve's own, there are over {_MOST_TAGS} tags. Give fewer.")
 
     @property
-    def local(self) -> Path | None:
-        """The model's path, if it is on this machine."""
-        path = Path(self.model).expanduser()
-        return path if path.exists() else None
+    def source(self) -> str | None:
+        """Where the model can be read before anything is uploaded."""
+        inherited = model_data_of(self.container) or variables.model_id_in(self.environment)
+        return self.options.model or inherited
 
     @property
-    def _tag(self) -> str:
-        return self.image.partition("@")[0].rpartition("/")[2].partition(":")[2]
+    def environment(self) -> dict[str, str]:
+        return dict(self.container["Environment"])
+
+    @property
+    def variant(self) -> Json:
+        return dict(self.config["ProductionVariants"][0])
+
+    @property
+    def tags(self) -> dict[str, str]:
+        ours = {ENDPOINT_TAG: self.options.name, ATTEMPT_TAG: self.attempt}
+        return {CREATED_BY_TAG: "rollserve"} | self.existing.tags | self.options.tags | ours
+
+    @property
+    def model_tags(self) -> dict[str, str]:
+        uris = (model_data_of(self.container), *self.environment.values())
+        upload = self.upload or (self.existing.upload if self.existing.upload in uris else None)
+        return self.tags | _given({COMPONENT_TAG: self.options.component, UPLOAD_TAG: upload})
+
+    @property
+    def changes_endpoint(self) -> bool:
+        """Whether the endpoint needs a new config, which a change to a component seldom does."""
+        counts = ("InitialInstanceCount",)
+        return (
+            self.options.instances not in (None, self.existing.instances)
+            or _without(self.variant, counts) != _without(self.existing.variant, counts)
+            or self.kms_key != self.existing.config.get("KmsKeyId")
+        )
 
     def how_to_call(self) -> str:
-        if self.async_output:
+        if self.is_async:
             return "Call it with boto3's invoke_endpoint_async."
         which = " --target-model ARCHIVE" if self.multi_model else ""
-        return f"Try: rollserve invoke {self.name} Hello{which}"
+        which += f" --component {self.options.component}" if self.options.component else ""
+        return f"Try: rollserve invoke {self.options.name} Hello{which}"
 
-    def ami(self) -> str | None:
-        """Returns the AMI whose driver suits the image, or None for a CPU instance.
-
-        It goes by the image's tag, which ends in `cpu` or in a CUDA version such as `cu130`.
-        """
-        if not re.match(r"ml\.[gp]\d", self.instance_type):
-            return None
-        tag = self._tag
-        if tag.endswith("cpu"):
-            raise ToolError(
-                f"{tag} would leave the GPU of {self.instance_type} idle. Use the CUDA image, or "
-                "a CPU instance such as ml.c6i.2xlarge."
-            )
-        found = re.search(r"cu(\d\d)(\d)", tag)
-        cuda = (int(found[1]), int(found[2])) if found else max(_AMIS)  # new drivers run old CUDA
-        if cuda > max(_AMIS):
-            raise ToolError(f"No SageMaker host that we know runs {tag}. Build it on CUDA 13.")
-        return next(ami for newest, ami in _AMIS.items() if cuda <= newest)
-
-    def container(self, uri: str | None) -> dict[str, Any]:
-        """Returns the container's definition. `uri` is the model on S3, or None for a Hub id."""
-        ours = {"MODEL_LOADING_TIMEOUT": str(self.startup_timeout)}
-        if self.async_output:
-            ours["SAGEMAKER_MAX_PAYLOAD_IN_MB"] = str(_ASYNC_PAYLOAD_MB)
-            ours["PREDICT_TIMEOUT"] = "3600"  # or the watchdog would take a long call for a stall
-        source: dict[str, Any] = {}
-        if uri is None:
-            ours["HF_MODEL_ID"] = self.model
-        elif is_archive(uri):
-            source = {"ModelDataUrl": uri}
-        elif self.multi_model:
-            source = {"ModelDataUrl": uri.removesuffix("/") + "/", "Mode": "MultiModel"}
-        else:
-            prefix = {"S3Uri": uri.removesuffix("/") + "/", "S3DataType": "S3Prefix"}
-            source = {"ModelDataSource": {"S3DataSource": prefix | {"CompressionType": "None"}}}
-        return {"Image": self.image, "Environment": ours | self.environment, **source}
-
-    def endpoint_config(self) -> dict[str, Any]:
-        variant: dict[str, Any] = {
-            "VariantName": "AllTraffic",
-            "ModelName": self.name,
-            "InstanceType": self.instance_type,
-            "InitialInstanceCount": self.instances,
-            "ContainerStartupHealthCheckTimeoutInSeconds": self.startup_timeout,
-            "ModelDataDownloadTimeoutInSeconds": self.startup_timeout,
+    def _check_complete(self) -> None:
+        options, old = self.options, self._old_container
+        needed = {
+            "MODEL": options.model or (old and "ModelPackageName" not in old),
+            "--image": self.image,
+            "--role": self.role,
+            "--instance-type": self.instance_type,
         }
-        if ami := self.ami():
-            variant["InferenceAmiVersion"] = ami
-        config: dict[str, Any] = {"ProductionVariants": [variant]}
-        if self.async_output:
-            output = self.async_output.removesuffix("/")
-            config["AsyncInferenceConfig"] = {
-                "ClientConfig": {"MaxConcurrentInvocationsPerInstance": _ASYNC_CALLS},
-                "OutputConfig": {"S3OutputPath": output, "S3FailurePath": f"{output}/failures"},
-            }
-        elif not self.multi_model:  # those are routed to whichever instance has the model
-            variant["RoutingConfig"] = {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}
+        if missing := [option for option, value in needed.items() if not value]:
+            raise ToolError(
+                f"Give {', '.join(missing)}, which there is no deployment of "
+                f"{options.component or options.name} to inherit from. If you meant to update "
+                "one, check its name and --region."
+            )
+        if options.multi_model and old and old.get("Mode") != "MultiModel":
+            raise ToolError(
+                f"{options.name} serves one model, and its callers name none. Leave out "
+                "--multi-model, or choose another --name."
+            )
+        model = options.model
+        if self.multi_model and model and (not is_s3(model) or is_archive(model)):
+            raise ToolError("--multi-model takes the s3:// prefix that the archives are under.")
+
+    def _upload_uri(self) -> str:
+        bucket = self.options.bucket or bucket_and_key(self.existing.upload or "")[0]
+        if not bucket:
+            raise ToolError(f"{self.options.model} must be uploaded. Say where, with --bucket.")
+        bucket = bucket.removeprefix("s3://").rstrip("/")
+        return f"s3://{bucket}/rollserve/{self.options.name}/{self.attempt}/model.tar.gz"
+
+    def _timeouts(self) -> dict[str, int]:
+        startup = self.existing.component.get("Specification", {}).get("StartupParameters", {})
+        old = startup if self.options.component else self.existing.variant
+        return {
+            key: self.options.startup_timeout or old.get(key, _STARTUP_TIMEOUT)
+            for key in (_LOAD_TIMEOUT, _DOWNLOAD_TIMEOUT)
+        }
+
+    def _container(self) -> Json:
+        options, container = self.options, self._old_container
+        inherited = container.get("Environment", {})
+        if model := self.upload or options.model:
+            container = _without(container, _MODEL_SOURCES) | self._model_source(model)
+            # The same Hub id again keeps its pinned revision.
+            if is_s3(model) or model != variables.model_id_in(inherited):
+                inherited = variables.without_model(inherited)
+                inherited |= {} if is_s3(model) else {"HF_MODEL_ID": model}
+            if not is_s3(model):
+                logger.info("No folder is named %s, so it is taken for a Hub id", model)
+        timeout = {"MODEL_LOADING_TIMEOUT": str(self._timeouts()[_LOAD_TIMEOUT])}
+        defaults = timeout | (_ASYNC_VARIABLES if self.is_async else {})
+        merged = defaults | inherited | (timeout if options.startup_timeout else {})
+        environment = variables.with_options(merged, options)
+        has_model = model_data_of(container) or variables.model_id_in(environment)
+        if variables.model_id_in(merged) and not has_model:
+            raise ToolError("--unset would leave no model to serve. Give MODEL instead.")
+        return container | {"Image": self.image, "Environment": environment}
+
+    def _model_source(self, model: str) -> Json:
+        if not is_s3(model):
+            return {}
+        if is_archive(model):
+            return {"ModelDataUrl": model}
+        prefix = model.removesuffix("/") + "/"
+        if self.multi_model:
+            return {"ModelDataUrl": prefix, "Mode": "MultiModel"}
+        source = {"S3Uri": prefix, "S3DataType": "S3Prefix", "CompressionType": "None"}
+        return {"ModelDataSource": {"S3DataSource": source}}
+
+    def _vpc(self) -> Json | None:
+        options, existing = self.options, self.existing
+        old = (existing.config if options.component else existing.model).get("VpcConfig", {})
+        vpc = {
+            "Subnets": options.subnets or old.get("Subnets", []),
+            "SecurityGroupIds": options.security_groups or old.get("SecurityGroupIds", []),
+        }
+        if any(vpc.values()) and not all(vpc.values()):
+            raise ToolError("A VPC needs both --subnet and --security-group. Give the other too.")
+        is_changed = any(set(ids) != set(old.get(key, ())) for key, ids in vpc.items())
+        if options.component and existing.endpoint and is_changed:
+            raise ToolError(
+                f"All components of {options.name} share its VPC, so one cannot change it. Leave "
+                "out --subnet and --security-group, or choose another --name."
+            )
+        return vpc if all(vpc.values()) else None
+
+    def _model(self) -> Json:
+        model = _without(self.existing.model, ("Containers", "InferenceExecutionConfig"))
+        if self.existing.config.get("EnableNetworkIsolation"):
+            model["EnableNetworkIsolation"] = True
+        ours = {"ExecutionRoleArn": self.role, "PrimaryContainer": self.container}
+        return model | ours | _given({"VpcConfig": self._vpc()})
+
+    def _config(self) -> Json:
+        options = self.options
+        config: Json = deepcopy(self.existing.config) | {"ProductionVariants": [self._variant()]}
+        config |= _given({"KmsKeyId": self.kms_key})
+        if options.component and not self.existing.endpoint:
+            config |= _given({"ExecutionRoleArn": self.role, "VpcConfig": self._vpc()})
+        if self.is_async:
+            new = {"ClientConfig": {"MaxConcurrentInvocationsPerInstance": _ASYNC_CALLS}}
+            output = config.setdefault("AsyncInferenceConfig", new).setdefault("OutputConfig", {})
+            output |= _given({"KmsKeyId": options.kms_key})
+            if path := (options.async_output or "").removesuffix("/"):
+                output |= {"S3OutputPath": path, "S3FailurePath": f"{path}/failures"}
         return config
+
+    def _variant(self) -> Json:
+        options, old = self.options, self.existing.variant
+        variant = _without(old, ("InferenceAmiVersion", "VolumeSizeInGB"))
+        count = options.instances or self.existing.instances or 1
+        variant |= {"InstanceType": self.instance_type, "InitialInstanceCount": count}
+        ami = hosts.ami_for(self.image, self.instance_type, old.get("InferenceAmiVersion"))
+        variant |= _given({"InferenceAmiVersion": ami, "VolumeSizeInGB": self._volume_size()})
+        if not old:
+            variant["VariantName"] = "AllTraffic"
+            if not (self.is_async or self.multi_model):  # which SageMaker routes in its own way
+                variant["RoutingConfig"] = {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}
+        if not options.component:
+            return variant | {"ModelName": self.model_name} | self._timeouts()
+        if not old or options.instances not in (None, self.existing.instances):
+            # A rolling update starts a copy before it stops one, and may need an instance for it.
+            scaling = old.get("ManagedInstanceScaling", {})
+            most = max(count + 1, scaling.get("MaxInstanceCount", 0))
+            limits = {"Status": "ENABLED", "MinInstanceCount": count, "MaxInstanceCount": most}
+            variant["ManagedInstanceScaling"] = scaling | limits
+        return variant
+
+    def _volume_size(self) -> int | None:
+        options, old = self.options, self.existing.variant
+        if not hosts.has_local_disk(self.instance_type):
+            return options.volume_size or old.get("VolumeSizeInGB")
+        if options.volume_size:
+            raise ToolError(
+                f"{self.instance_type} has local NVMe storage, whose size is fixed. Leave out "
+                "--volume-size."
+            )
+        if options.kms_key:
+            logger.warning(
+                "--kms-key does not cover the local NVMe storage of %s, which its hardware "
+                "encrypts.",
+                self.instance_type,
+            )
+        is_same = self.instance_type == old.get("InstanceType")
+        return old.get("VolumeSizeInGB") if is_same else None
+
+    def _specification(self) -> Json:
+        options = self.options
+        old = self.existing.component.get("Specification", {})
+        gpus, cpus = "NumberOfAcceleratorDevicesRequired", "NumberOfCpuCoresRequired"
+        share = old.get("ComputeResourceRequirements", {}) | _given(
+            {gpus: options.gpus, cpus: options.cpus, "MinMemoryRequiredInMb": options.memory}
+        )
+        if "MinMemoryRequiredInMb" not in share:
+            raise ToolError("A new component needs --memory: the MB to reserve for each copy.")
+        if hosts.has_gpu(self.instance_type):
+            if "AcceleratorPartitionType" not in share:
+                share.setdefault(gpus, 1)
+        elif options.gpus:
+            raise ToolError(f"{self.instance_type} has no GPU. Give --cpus in place of --gpus.")
+        elif cpus not in share:
+            raise ToolError(f"On {self.instance_type}, a component needs --cpus for each copy.")
+        else:
+            share.pop(gpus, None)
+        return _without(old, ("Container",)) | {
+            "ModelName": self.model_name,
+            "StartupParameters": self._timeouts(),
+            "ComputeResourceRequirements": share,
+        }
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _without(fields: Json, keys: tuple[str, ...]) -> Json:
+    return {key: value for key, value in fields.items() if key not in keys}
