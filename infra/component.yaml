@@ -31,6 +31,42 @@ Parameters:
     Type: String
     Default: ""
     Description: The ARN of an SNS topic to tell, if any
+  Variables:
+    Type: String
+    Default: ""
+    NoEcho: true
+    MaxLength: 1024  # SageMaker's limit on one variable, which is how this is passed
+    AllowedPattern: '(\s*\{[\s\S]*\}\s*)?'
+    ConstraintDescription: must be a JSON object of at most 1024 characters. Put longer settings in serving.properties
+    Description: 'More variables for the container, such as {"OPTION_MAX_MODEL_LEN": "4096"}'
+  Subnets:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: Subnet ids, to run in your VPC. Give SecurityGroups too
+  SecurityGroups:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: Security group ids, to run in your VPC
+  KmsKey:
+    Type: String
+    Default: ""
+    Description: The id, ARN or alias of a key for each instance's EBS volume
+  VolumeSizeInGB:
+    Type: Number
+    Default: 0
+    MinValue: 0
+    MaxValue: 512
+    Description: 0 leaves it to SageMaker, as an instance type with local NVMe storage must
+  KeepInstanceCount:
+    Type: String
+    Default: "false"
+    AllowedValues: ["true", "false"]
+    Description: Set it to true on the first update, or an update starts again from one instance. AWS documents it for updates only
+  LatencyMetric:
+    Type: String
+    Default: ModelLatency
+    AllowedValues: [ModelLatency, FirstChunkModelLatency]
+    Description: For the latency alarm. Choose FirstChunkModelLatency if callers stream, as a healthy stream can last minutes
   MemoryInMb:
     Type: Number
     Default: 16384
@@ -38,7 +74,14 @@ Parameters:
   Gpus:
     Type: Number
     Default: 1
-    AllowedValues: [0, 1]
+    MinValue: 0
+    MaxValue: 8
+    Description: For each copy. Applies to GPU instances only
+  Cpus:
+    Type: Number
+    Default: 2
+    MinValue: 0.25
+    Description: Cores for each copy that has no GPU
 
 Conditions:
   # CloudFormation has no "starts with", but nothing comes before a prefix.
@@ -49,7 +92,16 @@ Conditions:
     - Condition: IsGpuInstance
     - !Not [!Equals [!Ref InferenceAmiVersion, ""]]
   HasTopic: !Not [!Equals [!Ref AlarmTopic, ""]]
-  HasGpu: !Not [!Equals [!Ref Gpus, "0"]]
+  HasVariables: !Not [!Equals [!Ref Variables, ""]]
+  HasVpc: !Or  # either, so that giving only one fails, and does not deploy outside the VPC
+    - !Not [!Equals [!Join ["", !Ref Subnets], ""]]
+    - !Not [!Equals [!Join ["", !Ref SecurityGroups], ""]]
+  HasKmsKey: !Not [!Equals [!Ref KmsKey, ""]]
+  HasVolumeSize: !Not [!Equals [!Ref VolumeSizeInGB, 0]]
+  KeepsInstanceCount: !Equals [!Ref KeepInstanceCount, "true"]
+  HasGpu: !And
+    - Condition: IsGpuInstance
+    - !Not [!Equals [!Ref Gpus, 0]]
 
 # The model and the config have no names, so that CloudFormation can replace them.
 Resources:
@@ -61,15 +113,26 @@ Resources:
         Image: !Ref Image
         Environment:
           HF_MODEL_ID: !Ref ModelId
+          ROLLSERVE_VARIABLES: !If [HasVariables, !Ref Variables, !Ref AWS::NoValue]
+      VpcConfig: !If
+        - HasVpc
+        - {Subnets: !Ref Subnets, SecurityGroupIds: !Ref SecurityGroups}
+        - !Ref AWS::NoValue
 
   Config:
     Type: AWS::SageMaker::EndpointConfig
     Properties:
       ExecutionRoleArn: !Ref Role
+      VpcConfig: !If
+        - HasVpc
+        - {Subnets: !Ref Subnets, SecurityGroupIds: !Ref SecurityGroups}
+        - !Ref AWS::NoValue
+      KmsKeyId: !If [HasKmsKey, !Ref KmsKey, !Ref AWS::NoValue]
       ProductionVariants:
         - VariantName: AllTraffic
           InstanceType: !Ref InstanceType
           InitialInstanceCount: 1
+          VolumeSizeInGB: !If [HasVolumeSize, !Ref VolumeSizeInGB, !Ref AWS::NoValue]
           InferenceAmiVersion: !If [HasAmi, !Ref InferenceAmiVersion, !Ref AWS::NoValue]
           RoutingConfig:
             RoutingStrategy: LEAST_OUTSTANDING_REQUESTS
@@ -83,6 +146,7 @@ Resources:
     Properties:
       EndpointName: !Ref AWS::StackName
       EndpointConfigName: !GetAtt Config.EndpointConfigName
+      RetainAllVariantProperties: !If [KeepsInstanceCount, true, !Ref AWS::NoValue]
 
   Component:
     Type: AWS::SageMaker::InferenceComponent
@@ -99,6 +163,7 @@ Resources:
         ComputeResourceRequirements:
           MinMemoryRequiredInMb: !Ref MemoryInMb
           NumberOfAcceleratorDevicesRequired: !If [HasGpu, !Ref Gpus, !Ref AWS::NoValue]
+          NumberOfCpuCoresRequired: !If [HasGpu, !Ref AWS::NoValue, !Ref Cpus]
 
   Capacity:
     Type: AWS::ApplicationAutoScaling::ScalableTarget
@@ -174,9 +239,9 @@ Resources:
   LatencyAlarm:
     Type: AWS::CloudWatch::Alarm
     Properties:
-      AlarmDescription: Replies take nearly the 60 s that SageMaker allows an unstreamed one
+      AlarmDescription: Replies, or their first chunks, take nearly the 60 s that SageMaker allows
       Namespace: AWS/SageMaker
-      MetricName: ModelLatency
+      MetricName: !Ref LatencyMetric
       Dimensions:
         - {Name: InferenceComponentName, Value: !Ref AWS::StackName}
       ExtendedStatistic: p99

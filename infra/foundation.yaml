@@ -5,6 +5,21 @@ Parameters:
   RepositoryName:
     Type: String
     Default: rollserve
+  AllowVpc:
+    Type: String
+    Default: "false"
+    AllowedValues: ["true", "false"]
+    Description: Lets the role make the network interfaces that an endpoint in your VPC needs
+  KmsKeyArn:
+    Type: String
+    Default: ""
+    AllowedPattern: (arn:[\w-]+:kms:[\w-]+:\d{12}:key/[\w-]+)?
+    ConstraintDescription: must be the ARN of a key, and not an id or an alias
+    Description: A key that the role may use, for models, volumes and asynchronous replies
+
+Conditions:
+  AllowsVpc: !Equals [!Ref AllowVpc, "true"]
+  HasKmsKey: !Not [!Equals [!Ref KmsKeyArn, ""]]
 
 Resources:
   Repository:
@@ -68,6 +83,51 @@ Resources:
                 Condition:
                   StringLike:
                     cloudwatch:namespace: [/aws/sagemaker/*, AWS/SageMaker]
+
+  VpcPolicy:
+    Type: AWS::IAM::Policy
+    Condition: AllowsVpc
+    Properties:
+      PolicyName: vpc
+      Roles: [!Ref Role]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Sid: JoinTheVpc
+            Effect: Allow
+            Action:
+              - ec2:CreateNetworkInterface
+              - ec2:CreateNetworkInterfacePermission
+              - ec2:DeleteNetworkInterface
+              - ec2:DeleteNetworkInterfacePermission
+              - ec2:DescribeDhcpOptions
+              - ec2:DescribeNetworkInterfaces
+              - ec2:DescribeSecurityGroups
+              - ec2:DescribeSubnets
+              - ec2:DescribeVpcEndpoints
+              - ec2:DescribeVpcs
+            Resource: "*"
+
+  KmsPolicy:
+    Type: AWS::IAM::Policy
+    Condition: HasKmsKey
+    Properties:
+      PolicyName: kms
+      Roles: [!Ref Role]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Sid: ReadModelsAndWriteOutputs
+            Effect: Allow
+            Action: [kms:Decrypt, kms:DescribeKey, kms:Encrypt, kms:GenerateDataKey]
+            Resource: !Ref KmsKeyArn
+          - Sid: EncryptVolumes
+            Effect: Allow
+            Action: kms:CreateGrant
+            Resource: !Ref KmsKeyArn
+            Condition:
+              Bool:
+                kms:GrantIsForAWSResource: true
 
 Outputs:
   Repository:
