@@ -7,7 +7,7 @@ import socket
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timezone
-from functools import cache
+from functools import cache, partialmethod
 from types import SimpleNamespace
 from unittest import mock
 from uuid import uuid4
@@ -20,6 +20,7 @@ from moto.sagemaker.exceptions import ValidationError
 from moto.sagemaker.models import FakeEndpointConfig, SageMakerModelBackend
 from moto.sagemaker.responses import SageMakerResponse
 from moto.server import ThreadedMotoServer
+from werkzeug.serving import BaseWSGIServer
 
 from tests.support.server import Server
 
@@ -375,10 +376,13 @@ class Aws:
 @contextmanager
 def fresh_aws(cache):
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
+    # Stopping waits for the server's next poll, which by default is up to half a second away.
+    often = partialmethod(BaseWSGIServer.serve_forever, poll_interval=0.01)
     try:
-        url = "http://{}:{}".format(*server.get_host_and_port())
-        httpx.post(f"{url}/moto-api/reset", trust_env=False)
+        with mock.patch.object(BaseWSGIServer, "serve_forever", often):
+            server.start()
+            url = "http://{}:{}".format(*server.get_host_and_port())
+            httpx.post(f"{url}/moto-api/reset", trust_env=False)
         aws = Aws(url, cache)
         with aws.control_plane.installed():
             yield aws
