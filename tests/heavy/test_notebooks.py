@@ -34,7 +34,7 @@ def execute(aws, tmp_path, monkeypatch):
         "IMAGE": f"{REPOSITORY}:0.1.0-cu130",
         "ROLE": ROLE,
         "BUCKET": BUCKET,
-        "INSTANCE_TYPE": "ml.g4dn.xlarge",  # moto knows no g5
+        "INSTANCE_TYPE": "ml.g5.2xlarge",
         "PORT": free_port(),
     }
 

@@ -6,6 +6,7 @@ from botocore.exceptions import ClientError
 from moto.cloudformation.responses import CloudFormationResponse
 from moto.core.responses import ActionResult
 
+from rollserve.config.sources import Configuration
 from rollserve.sagemaker import uploads
 from rollserve.sagemaker.resources import Resources
 from tests.sagemaker.deploying import (
@@ -128,6 +129,13 @@ def test_a_new_model_drops_the_variables_that_name_the_old_one(aws, cli):
     assert variables(f"s3://{BUCKET}/c") == {}
     assert variables("org/d") == {"HF_MODEL_ID": "org/d"}
     assert "ModelDataSource" not in deployed(aws)
+
+
+def test_a_new_model_keeps_the_replies_that_the_old_ones_variable_chose(aws, cli):
+    cli.succeeds(*DEPLOY, "org/a", "--env", "SM_VLLM_MODEL=org/a")
+    cli.succeeds(*UPDATE, "org/b")
+    settings = Configuration.gather(None, deployed(aws)["Environment"]).settings()
+    assert (settings.model_id, settings.profile) == ("org/b", "vllm")
 
 
 def test_the_ami_and_the_volume_follow_the_instance_type(aws, cli):

@@ -72,7 +72,8 @@ def download(uri: str) -> Path:
     except ClientError as error:
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         remedy = {
-            403: "access is denied. Allow s3:GetObject and s3:ListBucket on it",
+            403: "access is denied. Allow s3:GetObject and s3:ListBucket on it, and kms:Decrypt on "
+            "any key that encrypts it. A requester-pays bucket does not work",
             404: "there is no such bucket or object. Check the name",
         }.get(status, str(error))
     except RetriesExceededError as error:

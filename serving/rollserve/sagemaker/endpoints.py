@@ -82,7 +82,7 @@ class Rollout:
 
     def _upload(self) -> None:
         if (source := self._options.local) and (uri := self.plan.upload):
-            with uploads.packed(source) as archive:
+            with uploads.packed(source, self.plan.environment) as archive:
                 self._undo_steps.append(partial(uploads.delete_upload, self._resources, uri))
                 uploads.upload(self._resources, archive, uri, self.plan.kms_key)
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -62,13 +62,13 @@ def advice_on_access(failure: str) -> str:
 
 
 @contextmanager
-def packed(source: Path) -> Iterator[Path]:
+def packed(source: Path, environment: Mapping[str, str]) -> Iterator[Path]:
     """Checks a model's folder or archive, and yields the archive to upload."""
     scratch = Scratch()
     try:
         if source.is_dir():
             archive = scratch.path / "model.tar.gz"
-            package(source, archive)
+            package(source, archive, environment)
             source = archive
         elif unpacked := stage(str(source), Path.cwd(), scratch):
             check_folder(unpacked)

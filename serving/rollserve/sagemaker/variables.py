@@ -22,7 +22,10 @@ def without_model(variables: Mapping[str, str]) -> dict[str, str]:
     dropped = [name for name in variables if setting_of(name) in _NAME_A_MODEL]
     if dropped:
         logger.info("Dropping %s, which named the old model", ", ".join(dropped))
-    return {name: value for name, value in variables.items() if name not in dropped}
+    kept = {name: value for name, value in variables.items() if name not in dropped}
+    # Such a variable, as SM_VLLM_MODEL is, may be all that chose the shape of the replies.
+    before, after = (Configuration.gather(None, v).settings().profile for v in (variables, kept))
+    return kept if before == after else kept | {"OPTION_REPLY_PROFILE": before}
 
 
 def with_options(variables: Mapping[str, str], options: Options) -> dict[str, str]:
