@@ -21,6 +21,7 @@ from rollserve.config.settings import Settings
 
 _ID = re.compile(r"[0-9a-f-]{36}")  # a caller names it, and it becomes a path
 _EXPIRY = ".expiration_ts"
+_SWEEP_SECONDS = 60
 
 
 class Session:
@@ -32,7 +33,9 @@ class Session:
         self.expiration_ts: float | None = expiration_ts or self.get(_EXPIRY)
 
     def put(self, key: str, value: Any) -> None:
-        self._path(key).write_bytes(pickle.dumps(value))
+        unfinished = self._path(f".{uuid4()}")  # so that a worker's death leaves the old value
+        unfinished.write_bytes(pickle.dumps(value))
+        unfinished.replace(self._path(key))
 
     def get(self, key: str, d: Any = None) -> Any:
         path = self._path(key)
@@ -63,6 +66,7 @@ class SessionManager:
         shared = Scratch.parent and str(Path(Scratch.parent, "sessions"))
         self.sessions_path = settings.sessions_path or shared or tempfile.mkdtemp()
         Path(self.sessions_path).mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._next_sweep = 0.0
         worker_state.has_session_manager = True
 
     @property
@@ -71,8 +75,10 @@ class SessionManager:
         return {name: Session(name, self.sessions_path) for name in filter(_ID.fullmatch, names)}
 
     def create_session(self) -> Session:
-        for expired in filter(_has_expired, self.sessions.values()):
-            expired.remove()
+        if time.monotonic() >= self._next_sweep:  # which reads every session
+            self._next_sweep = time.monotonic() + _SWEEP_SECONDS
+            for expired in filter(_has_expired, self.sessions.values()):
+                expired.remove()
         session = Session(str(uuid4()), self.sessions_path, time.time() + self.expiration)
         # It gets its name only once it is whole, as other workers are reading the folder.
         unfinished = Session(f".{session.session_id}", self.sessions_path)

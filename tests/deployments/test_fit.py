@@ -306,6 +306,21 @@ def test_deploy_is_stopped_only_by_what_is_certain(llama_8b, llama_70b, tmp_path
     assert "probably does not" in logged(llama_8b)
 
 
+@pytest.mark.parametrize("share", [{"cpus": 64, "memory_bytes": 2**30}, {"memory_bytes": 2**40}])
+def test_a_component_larger_than_its_instance_is_refused(tiny_llama, share):
+    with pytest.raises(ToolError, match="The inference component asks for"):
+        require_fit(str(tiny_llama), "ml.c6i.xlarge", {}, **share)
+
+
+def test_only_the_native_backend_goes_beyond_the_models_own_context(tiny_llama):
+    on_cpu, on_gpu = (
+        estimate(tiny_llama, name, OPTION_MAX_MODEL_LEN="64K")
+        for name in ("ml.m7i.large", "ml.g5.xlarge")
+    )
+    assert (on_cpu.fits, on_gpu.fits) == (True, False)
+    assert on_gpu.problems["context"] in on_cpu.warnings
+
+
 def test_the_instances_are_as_ec2_describes_them():
     from moto.ec2.models.instance_types import INSTANCE_TYPES
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import httpx
 import pytest
 
 from tests.support import tiny
@@ -24,6 +25,8 @@ MIDDLEWARE = """
     async def throttle(request, call_next):
         if "x-full" in request.headers:
             return JSONResponse({"error": "full"}, 429)
+        if "x-who" in request.headers:
+            return JSONResponse([request.client.host, request.headers.get("authorization")])
         if "x-fail" in request.headers:
             raise KeyError("harbour")
         return await call_next(request)
@@ -39,6 +42,7 @@ MIDDLEWARE = """
     @output_formatter
     async def stamp(response: Response):
         response.headers["x-stamp"] = "seen"
+        response.headers.append("x-stamp", "twice")
         return response
 
     @standards.custom_ping_handler
@@ -54,7 +58,9 @@ class TestMiddleware:
     @classmethod
     def server(cls, tiny_llama, tmp_path_factory):
         folder = shutil.copytree(tiny_llama, tmp_path_factory.mktemp("hosted") / "model")
-        with Server(write(folder, {"model.py": MIDDLEWARE})) as server:
+        write(folder, {"model.py": MIDDLEWARE})
+        with Server(folder, env={"VLLM_API_KEY": "key"}) as server:
+            server.http.headers["Authorization"] = "Bearer key"
             server.folder, server.oracle = folder, tiny.Oracle(folder)
             yield server
 
@@ -66,7 +72,7 @@ class TestMiddleware:
         )
         for prompt, reply in zip(prompts, replies, strict=True):
             assert reply.json()["choices"][0]["text"] == server.oracle.text(prompt, 8)
-            assert reply.headers["x-stamp"] == "seen"
+            assert reply.headers["x-stamp"] == "seen, twice"
 
     def test_a_stream_passes_through(self, server):
         reply = server.post({"question": "Gulls", "stream": True, **GREEDY})
@@ -88,6 +94,12 @@ class TestMiddleware:
 
         routes = ["/invocations", "/v1/completions", "/predictions/model", "/generate", "/"]
         assert list(map(status, routes)) == [429, 429, 429, 404, 404]
+
+    def test_it_knows_its_caller(self, server):
+        transport = httpx.HTTPTransport(local_address="127.0.0.9")
+        with httpx.Client(base_url=server.url, transport=transport, trust_env=False) as client:
+            reply = client.post("/invocations", headers={"x-who": "1", "Authorization": "own"})
+        assert reply.json() == ["127.0.0.9", "own"]
 
     def test_an_exception_fails_one_request(self, server):
         reply = server.http.post("/invocations", json={"prompt": "a"}, headers={"x-fail": "1"})
@@ -166,7 +178,7 @@ def test_a_decorator_outranks_the_name(folder):
 def test_a_variable_outranks_both(folder):
     env = {"CUSTOM_FASTAPI_INVOCATION_HANDLER": "model:chosen"}
     with Server(write(folder, {"model.py": HANDLERS + DECORATED}), env=env) as server:
-        assert server.post({}).json() == {"by": "variable"}
+        assert server.post({"requestType": "NEW_SESSION"}).json() == {"by": "variable"}
 
 
 def test_a_variable_may_name_a_route(folder):

@@ -56,6 +56,8 @@ OLD_METHODS = """
                 tokenizer.encode_plus("a ferry", max_length=6, pad_to_max_length=True),
                 tokenizer.batch_encode_plus(["a", "a ferry"], padding=True),
                 tokenizer.batch_encode_plus([("a", "ferry")]),
+                tokenizer.encode_plus(["ferry", "##man"]),
+                tokenizer.encode_plus([1037], None, True, "max_length", True, 4),
             ]
             return Output().add_as_json([call["input_ids"] for call in calls])
 """
@@ -71,4 +73,6 @@ def test_the_tokenizer_methods_that_transformers_5_dropped(tmp_path):
             [cls, a, ferry, sep, 0, 0],
             [[cls, a, sep, 0], [cls, a, ferry, sep]],
             [[cls, a, sep, ferry, sep]],
+            [cls, ferry, tokenizer.convert_tokens_to_ids("##man"), sep],
+            [cls, a, sep, 0],
         ]

@@ -335,6 +335,46 @@ def test_ignoring_one_thing_hides_no_other():
     assert compared({}, old, new, ignore=["meta", "items"])["clean"]
 
 
+def calling(content, usd):
+    call = {"function": {"name": "pay", "arguments": json.dumps({"usd": usd})}}
+    return {"choices": [{"message": {"content": content, "tool_calls": [call]}}]}
+
+
+SAMPLED = with_parameters(do_sample=True)
+HIDDEN = {
+    "an id among scores": ({}, [[5021, 0.93]], [[5090, 0.93]], []),
+    "a small score beside a large": ({}, [900.5, 0.93], [900.5, 0.01], []),
+    "a call beside white space": (CHAT, calling("ok\n", 10), calling("ok", 99), ["white-space"]),
+    "a label beside a text": (
+        GREEDY,
+        {"generated_text": "a", "label": "safe"},
+        {"generated_text": "b", "label": "unsafe"},
+        ["generated_text"],
+    ),
+    "a lost text": (SAMPLED, [{"generated_text": "a"}] * 3, [{"generated_text": "a"}], []),
+    "a time as the answer": (
+        {},
+        {"answer": "2024-01-01 10:00:00"},
+        {"answer": "2025-01-01 10:00:00"},
+        [],
+    ),
+    "a number called id": ({}, {"id": 17, "role": "nurse"}, {"id": 99, "role": "nurse"}, []),
+    "a greedy line beside a sampled": (
+        as_bytes(GREEDY) + b"\n" + as_bytes(SAMPLED),
+        b'{"generated_text": "Paris"}\n{"generated_text": "a"}\n',
+        b'{"generated_text": "London"}\n{"generated_text": "b"}\n',
+        [],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", HIDDEN)
+def test_a_real_difference_is_never_clean(case):
+    request, old, new, ignore = HIDDEN[case]
+    assert not compared(request, old, new, ignore=ignore)["clean"]
+    assert compared(request, old, old, ignore=ignore)["clean"]
+
+
 def test_only_an_excerpt_is_shown():
     old, new = (f"SECRET{'.' * 99}{word}\x1b[2J{'.' * 99}SECRET" for word in ("gull", "tern"))
     summary = compared({"inputs": "SECRET"}, text(old), text(new))

@@ -83,13 +83,15 @@ def test_a_session_from_opening_to_closing_through_boto3(server):
             invoke(body, session_id)
 
 
-@pytest.mark.parametrize(
-    ("body", "words"),
-    [(CLOSE, "is missing"), (NEW | {"a": 1}, "no other field"), ({"requestType": 1}, "should be")],
-)
-def test_a_wrong_request_about_a_session(server, body, words):
-    reply = server.post(body)
-    assert (reply.status_code, words in reply.json()["message"]) == (424, True)
+def test_a_wrong_request_about_a_session(server):
+    assert "is missing" in server.post(CLOSE).json()["message"]
+    mixed = server.http.post("/invocations", json=NEW | {"a": 1}, headers={SESSION: "NEW_SESSION"})
+    assert (mixed.status_code, "no other field" in mixed.json()["message"]) == (424, True)
+
+
+@pytest.mark.parametrize("kind", ["question", "CLOSE", ["a"]])
+def test_a_callers_own_request_type_is_no_sessions(server, kind):
+    assert "generated_text" in server.post({"inputs": "Gulls", "requestType": kind}).json()
 
 
 def test_a_session_stays_on_its_replica_though_that_is_the_busier(server):

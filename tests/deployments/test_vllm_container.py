@@ -10,6 +10,7 @@ import transformers
 
 from rollserve.artifacts.locate import Deployment
 from rollserve.config.sources import Configuration
+from rollserve.server.api_key import ApiKey, find_api_key
 from tests.server.test_requirements import add_wheel
 from tests.support import tiny
 from tests.support.adapters import save_adapter
@@ -50,6 +51,7 @@ def settings_of(**variables):
         ),
         ({"BLOCK_SIZE": "32"}, "others", {"block_size": "32"}),
         ({"ENFORCE_EAGER": "false"}, "profile", "vllm"),
+        ({"MODEL": "", "HF_TOKEN": "t"}, "model_id", None),
     ],
 )
 def test_a_variable_is_read_as_that_container_reads_it(variables, attribute, expected):
@@ -62,6 +64,7 @@ def test_a_variable_is_read_as_that_container_reads_it(variables, attribute, exp
         ("SM_VLLM_ENABLE_PREFIX_CACHING", "false", "set SM_VLLM_NO_ENABLE_PREFIX_CACHING=true"),
         ("SM_VLLM_MAX_MODEL_LENGTH", "9", "only where vLLM serves. The nearest is option.max_mod"),
         ("SM_VLLM_ALLOWED_ORIGINS", '["*"]', "SM_VLLM_ALLOWED_ORIGINS"),
+        ("SM_VLLM_DATA_PARALLEL_SIZE", "2", "has no effect: spare GPUs hold replicas"),
         ("PROCESS_AUTO_RECOVERY", "false", "PROCESS_AUTO_RECOVERY is another container's"),
         ("TRANSFORMERS_CACHE", "/tmp", "HF_HUB_CACHE has replaced it"),
     ],
@@ -78,6 +81,13 @@ def test_the_model_is_the_variables_then_the_folders_then_the_hubs(tiny_llama, t
     assert model_id(tiny_llama, SM_VLLM_MAX_NUM_SEQS="4") == str(tiny_llama)
     assert model_id(tmp_path, SM_VLLM_MAX_NUM_SEQS="4") == "a/hub"
     assert model_id(tiny_llama) == "a/hub"  # as in LMI
+
+
+def test_a_variable_of_lmis_beside_them_changes_neither_the_replies_nor_the_key(tiny_llama):
+    environ = {"SM_VLLM_MAX_NUM_SEQS": "4", "TENSOR_PARALLEL_DEGREE": "1", "VLLM_API_KEY": KEY}
+    deployment = Deployment.locate(str(tiny_llama), environ)
+    assert deployment.settings.profile == "vllm"
+    assert find_api_key(environ, deployment) == ApiKey((KEY,), "/v1/")
 
 
 def test_a_flag_that_would_change_replies_stops_start_up(tiny_llama):
@@ -197,6 +207,10 @@ class TestAGenerator:
         reply = server.http.post("/invocations", json=body | {"model": "ferry"}, headers=header)
         assert reply.json()["choices"][0]["text"] == expected
 
+    def test_adapters_change_only_if_that_is_allowed(self, server):
+        reply = server.http.delete("/adapters/tide")
+        assert (reply.status_code, "VLLM_ALLOW_RUNTIME_LORA_UPDATING" in reply.text) == (403, True)
+
     def test_the_key_guards_v1_alone(self, server):
         assert server.post({"prompt": "Gulls"}, "/v1/completions").status_code == 401
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY)
@@ -249,6 +263,22 @@ def test_a_classifier(tmp_path):
             assert [e["label"] for e in data] == [("calm", "rough")[i] for i in expected.argmax(1)]
         refused = server.post({"query": "When?", "documents": TEXTS})
         assert "needs a model with one label" in refused.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("config", "activation"),
+    [
+        ({"problem_type": "multi_label_classification"}, torch.sigmoid),
+        ({"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}, torch.clone),
+    ],
+)
+def test_a_classifier_has_the_activation_that_its_config_asks_for(tmp_path, config, activation):
+    folder = tiny_encoder(tmp_path, "ForSequenceClassification")
+    tiny.edit_json(folder / "config.json", **config)
+    logits = outputs_of(folder, transformers.AutoModelForSequenceClassification, "Gulls")
+    with Server(folder) as server:
+        (entry,) = server.post({"input": "Gulls"}, "/classify").json()["data"]
+    np.testing.assert_allclose(entry["probs"], activation(logits), atol=1e-5)
 
 
 def test_a_cross_encoder(tmp_path):

@@ -86,6 +86,24 @@ def test_an_only_copy_is_kept(packed, names):
     assert packed(names, {"serving.properties": ""}) == set(names) - {"serving.properties"}
 
 
+@pytest.mark.parametrize(
+    ("names", "texts", "environment"),
+    [
+        (
+            under("base", MODEL) + under("output/checkpoint-5", MODEL),
+            {"model.py": "def handle(inputs): return listdir('output')"},
+            {},
+        ),
+        (MODEL + under("checkpoint-5", ADAPTER), {}, {}),
+        (MODEL + under("checkpoint-5", MODEL), {}, {"CKPT": "checkpoint-5"}),
+        (MODEL + under("checkpoint-5", MODEL), {"own.json": '{"path": "checkpoint-5"}'}, {}),
+        ([*MODEL, "mylib-1.0.tar.gz"], {"requirements.txt": "./mylib-1.0.tar.gz"}, {}),
+    ],
+)
+def test_what_may_serve_is_kept(packed, names, texts, environment):
+    assert packed(names, texts, environment) == set(names)
+
+
 def test_a_final_model_in_its_own_folder_replaces_the_checkpoints(packed):
     names = under("final", MODEL) + under("runs/checkpoint-1", MODEL)
     texts = {"serving.properties": "option.model_id=final"}

@@ -173,6 +173,7 @@ def test_the_fit_check_gets_what_is_inherited_and_a_components_share(aws, cli):
         mock.call(
             *("s3://models/m/", "ml.c5.xlarge", variables | {"OPTION_QUANTIZE": "int8"}),
             gpus=None,
+            cpus=None,
             memory_bytes=None,
             volume_gb=90,
             region=region,
@@ -180,6 +181,7 @@ def test_the_fit_check_gets_what_is_inherited_and_a_components_share(aws, cli):
         mock.call(
             *("org/a", "ml.g5.12xlarge", variables | {"HF_MODEL_ID": "org/a"}),
             gpus=2,
+            cpus=None,
             memory_bytes=2**30,
             volume_gb=None,
             region=region,

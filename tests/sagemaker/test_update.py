@@ -6,10 +6,11 @@ from botocore.exceptions import ClientError
 from moto.cloudformation.responses import CloudFormationResponse
 from moto.core.responses import ActionResult
 
-from rollserve.config.sources import Configuration
+from rollserve.artifacts.s3 import bucket_and_key
 from rollserve.sagemaker import uploads
 from rollserve.sagemaker.resources import Resources
 from tests.sagemaker.deploying import (
+    CPU,
     CUDA_IMAGE,
     DEPLOY,
     IMAGE,
@@ -126,16 +127,19 @@ def test_a_new_model_drops_the_variables_that_name_the_old_one(aws, cli):
     assert variables("org/a") == {"HF_MODEL_ID": "org/a", "HF_REVISION": "v1"}
     assert "would leave no model" in cli.refuses(*UPDATE, "--unset", "HF_MODEL_ID")
     variables("--env", "OPTION_MODEL_ID=org/b", "--env", "SM_VLLM_MODEL=org/b")
-    assert variables(f"s3://{BUCKET}/c") == {}
-    assert variables("org/d") == {"HF_MODEL_ID": "org/d"}
+    replies = {"OPTION_REPLY_PROFILE": "vllm"}  # which SM_VLLM_MODEL had chosen
+    assert variables(f"s3://{BUCKET}/c") == replies
+    assert variables("org/d") == replies | {"HF_MODEL_ID": "org/d"}
     assert "ModelDataSource" not in deployed(aws)
 
 
-def test_a_new_model_keeps_the_replies_that_the_old_ones_variable_chose(aws, cli):
-    cli.succeeds(*DEPLOY, "org/a", "--env", "SM_VLLM_MODEL=org/a")
-    cli.succeeds(*UPDATE, "org/b")
-    settings = Configuration.gather(None, deployed(aws)["Environment"]).settings()
-    assert (settings.model_id, settings.profile) == ("org/b", "vllm")
+def test_another_endpoints_upload_outlives_that_endpoint(aws, cli, tiny_llama):
+    cli.succeeds(*DEPLOY, tiny_llama)
+    staged = deployed(aws)["ModelDataUrl"]
+    cli.succeeds("deploy", staged, "--name", "prod", "--role", ROLE, "--no-check", *CPU)
+    cli.succeeds("delete", "chat")
+    bucket, key = bucket_and_key(deployed(aws, name="prod")["ModelDataUrl"])
+    assert aws.s3.head_object(Bucket=bucket, Key=key)["ContentLength"] > 0
 
 
 def test_the_ami_and_the_volume_follow_the_instance_type(aws, cli):

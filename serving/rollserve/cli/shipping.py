@@ -1,6 +1,7 @@
 """The commands that package a model, deploy or update it on SageMaker, and delete it."""
 
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -170,6 +171,7 @@ def _check_fit(plan: "Plan", region: str) -> None:
         plan.instance_type,
         plan.environment,
         gpus=gpus and int(gpus),
+        cpus=share.get("NumberOfCpuCoresRequired"),
         memory_bytes=megabytes and megabytes * 2**20,
         volume_gb=plan.variant.get("VolumeSizeInGB"),
         region=region,
@@ -187,7 +189,8 @@ def _variable(text: str) -> tuple[str, str]:
     """Parses an `--env` value: `KEY=VALUE`, or a bare `KEY` to copy from this environment."""
     key, equals, value = text.partition("=")
     if not key.isidentifier() or not (equals or key in os.environ):
+        name = re.split(r"\W", key)[0]  # what follows may be a secret
         raise typer.BadParameter(
-            f"--env {key}: give KEY=VALUE, or the name of a variable that is set"
+            f"--env {name}: give KEY=VALUE, or the name of a variable that is set"
         )
     return key, value if equals else os.environ[key]

@@ -23,7 +23,7 @@ from rollserve.config.settings import (
     full_name,
 )
 from rollserve.config.unread import stem_of, unread_variables, why_unread
-from rollserve.config.vllm import starts_from_vllm
+from rollserve.config.vllm import NOT_PASSED_ON, starts_from_vllm
 from rollserve.logs import SECRET_NAME
 
 logger = logging.getLogger(__name__)
@@ -155,6 +155,8 @@ class Configuration:
                 effect = "so only your own handler will see it"
                 if entry.source.startswith(vllm_container.PREFIX):
                     effect = "so it has an effect only where vLLM serves"
+                    if key in NOT_PASSED_ON:
+                        effect = f"and has no effect: {NOT_PASSED_ON[key]}"
                 found.append(f"{where} is not a rollserve setting, {effect}.{suggestion_for(key)}")
         for key, lost in self.overridden:
             winner = self.properties[key].source
@@ -248,7 +250,9 @@ def _candidates(
         {v: k for v, k in prefixed("SERVING_").items() if ALIASES.get(k, k) in UNPREFIXED}
     )
     looks_like_lmis = any(map(environ.get, _LMI_MARKS))
-    vllm_mark = None if looks_like_lmis else _vllm_container_mark(model_dir, environ)
+    vllm_mark = next(iter(vllm_container.variables(environ)), None)
+    if not (vllm_mark or looks_like_lmis):
+        vllm_mark = hosting_standards.mark_of(model_dir, environ)
     if vllm_mark and environ.get("HF_MODEL_ID") and model_dir and _has_weights(model_dir):
         yield full_name("model_id"), str(model_dir), "the model folder, as in AWS's vLLM container"
     yield from named(_LAST_RESORTS)
@@ -264,12 +268,6 @@ def _candidates(
         yield from named(tgi.VARIABLES)
         if mark := next(filter(environ.get, tgi.MARKS), None):
             yield full_name("reply_profile"), "tgi", f"TGI's {mark}"
-
-
-def _vllm_container_mark(model_dir: Path | None, environ: Mapping[str, str]) -> str | None:
-    """Returns what shows a deployment to be written for AWS's vLLM container, if anything does."""
-    variables = vllm_container.variables(environ)
-    return variables[0] if variables else hosting_standards.mark_of(model_dir, environ)
 
 
 def _has_weights(folder: Path) -> bool:

@@ -4,6 +4,8 @@ import argparse
 import os
 from collections.abc import Sequence
 
+from rollserve.config import vllm_container
+
 # Read in any deployment, as LMI reads most of them too.
 UNMISTAKABLE = {
     "max_total_tokens": "max_model_len",
@@ -63,6 +65,7 @@ def take_flags(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     found, others = parser.parse_known_args(arguments)
     if cache := vars(found).pop("cache"):
         os.environ["HF_HUB_CACHE"] = cache
-    if token := os.getenv("HF_API_TOKEN"):  # the one name for it that the Hub's client lacks
+    # These are the names for it that the Hub's client lacks.
+    if token := os.getenv("HF_API_TOKEN") or os.getenv(vllm_container.HF_TOKEN):
         os.environ.setdefault("HF_TOKEN", token)
     return {key: value for key, value in vars(found).items() if value}, others

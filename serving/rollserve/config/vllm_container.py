@@ -6,7 +6,10 @@ from collections.abc import Iterator, Mapping
 
 PREFIX = "SM_VLLM_"
 # These are the server's, and no model's settings.
-API_KEY, MIDDLEWARE, PORT = (f"{PREFIX}{name}" for name in ("API_KEY", "MIDDLEWARE", "PORT"))
+_SERVERS_OWN = API_KEY, HF_TOKEN, MIDDLEWARE, PORT = tuple(
+    f"{PREFIX}{name}" for name in ("API_KEY", "HF_TOKEN", "MIDDLEWARE", "PORT")
+)
+_ALLOWS_ADAPTER_CHANGES = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 # The flags of vLLM's HTTP server. Those of its engine are passed on by name, when vLLM serves.
 HINTS = (
@@ -49,11 +52,19 @@ def properties(environ: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
     """
     for name in variables(environ):
         key, value = key_of(name), environ[name].strip() or "true"
-        if name in (API_KEY, MIDDLEWARE, PORT) or is_left_out(value):
+        if name in _SERVERS_OWN or is_left_out(value) or (key, value) == ("model", "true"):
             continue
         if key.startswith("no_") and value.lower() == "true":
             key, value = key.removeprefix("no_"), "false"
         yield key, value, name
+
+
+def why_adapters_are_fixed(environ: Mapping[str, str]) -> str | None:
+    """That container lets callers load and unload adapters only if a variable allows it."""
+    is_allowed = environ.get(_ALLOWS_ADAPTER_CHANGES, "").strip().lower() in ("1", "true")
+    if is_allowed or not variables(environ):
+        return None
+    return f"Adapters cannot be changed while serving. Set {_ALLOWS_ADAPTER_CHANGES}=true."
 
 
 def is_left_out(value: str) -> bool:

@@ -19,6 +19,7 @@ def estimate_fit(
     flags: Mapping[str, str] = {},
     *,
     gpus: int | None = None,
+    cpus: float | None = None,
     memory_bytes: int | None = None,
     volume_gb: int | None = None,
     region: str | None = None,
@@ -26,12 +27,12 @@ def estimate_fit(
     """Returns the estimate, or raises StartupError or ToolError if none can be made.
 
     A `model` of None is looked for where `serve` would look. `environment` is the container's.
-    `gpus` and `memory_bytes` are an inference component's share.
+    `gpus`, `cpus` and `memory_bytes` are an inference component's share.
     """
-    instance = find_instance(instance_type).with_share(gpus, memory_bytes).with_volume(volume_gb)
+    instance = find_instance(instance_type).with_share(gpus, cpus, memory_bytes)
     from rollserve.fit.assess import assess  # torch takes seconds to import
 
-    return assess(model, instance, environment, flags, region)
+    return assess(model, instance.with_volume(volume_gb), environment, flags, region)
 
 
 def require_fit(
@@ -40,6 +41,7 @@ def require_fit(
     environment: Mapping[str, str],
     *,
     gpus: int | None = None,
+    cpus: float | None = None,
     memory_bytes: int | None = None,
     volume_gb: int | None = None,
     region: str | None = None,
@@ -51,6 +53,7 @@ def require_fit(
             instance_type,
             environment,
             gpus=gpus,
+            cpus=cpus,
             memory_bytes=memory_bytes,
             volume_gb=volume_gb,
             region=region,

@@ -35,7 +35,7 @@ def assess(
     fit = Budget(model, settings, instance).estimate()
     fit.note = f"{_NOTE} {_GPU_NOTE}" if instance.gpus else _NOTE
     doubts = list(_doubts(located, model, fit))
-    fit.warnings = [*doubts, *_warnings(located, model, fit)]
+    fit.warnings += [*doubts, *_warnings(located, model, fit)]
     if not fit.fits:
         is_unsure = bool(doubts) and (located.has_handler or "ranks" not in fit.problems)
         best = Budget(model, settings, instance, best_case=True).estimate()

@@ -50,6 +50,7 @@ class Budget:
         self._num_stages = settings.pipeline_parallel_degree if self._backend == "vllm" else 1
         own_length = model.spec.max_positions if model.spec else trained_length(model.text_config)
         self._length = settings.max_model_len or own_length
+        self._own_length = own_length
         self._itemsize = 4 if settings.dtype == "fp32" else 2
 
     def estimate(self) -> Fit:
@@ -59,8 +60,21 @@ class Budget:
             self._place_weights(fit)
         if self._model.generates and "ranks" not in fit.problems:
             self._place_cache(fit)
+            self._check_own_length(fit)
         fit.fits = not fit.problems
         return fit
+
+    def _check_own_length(self, fit: Fit) -> None:
+        """Only the native backend goes beyond the length that the model was made for."""
+        own = self._own_length
+        if self._best_case or not own or (self._length or 0) <= own:
+            return
+        beyond = f"option.max_model_len is more than the model's own {own:,} tokens."
+        if self._backend == "native":
+            fit.warnings.append(beyond)
+        else:
+            fit.problems["context"] = beyond
+            fit.max_model_len = min(fit.max_model_len or 0, own)
 
     def _choose_backend(self) -> Backend:
         """Returns the first candidate that would not decline the model. CUDA images have vLLM."""

@@ -98,17 +98,21 @@ class Instance(Struct, frozen=True, kw_only=True):
             return f"a volume of {self.volume_gb} GB"
         return f"the default volume, taken as {_DEFAULT_VOLUME_GB} GB"
 
-    def with_share(self, gpus: int | None, memory: int | None) -> "Instance":
+    def with_share(self, gpus: int | None, cpus: float | None, memory: int | None) -> "Instance":
         if gpus is None and memory is None:
             return self
-        if (gpus or 0) > self.gpus:
-            raise ToolError(
-                f"The inference component asks for {gpus} GPUs, and {self.name} has {self.gpus}. "
-                "Ask for fewer, or choose a larger instance type."
-            )
+        for asked, there_are, unit in (
+            (gpus or 0, self.gpus, "GPUs"),
+            (cpus or 0, self.vcpus, "cores"),
+            ((memory or 0) >> 20, self.memory >> 20, "MB"),
+        ):
+            if asked > there_are:
+                raise ToolError(
+                    f"The inference component asks for {asked:g} {unit}, and {self.name} has "
+                    f"{there_are}. Ask for fewer, or choose a larger instance type."
+                )
         gpus = self.gpus if gpus is None else gpus
-        memory = min(memory or self.memory, self.memory)
-        return replace(self, gpus=gpus, memory=memory, is_share=True)
+        return replace(self, gpus=gpus, memory=memory or self.memory, is_share=True)
 
     def with_volume(self, volume_gb: int | None) -> "Instance":
         return replace(self, volume_gb=volume_gb)

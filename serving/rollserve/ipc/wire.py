@@ -35,6 +35,7 @@ class Call(_Message):
     # As they came, for the user's middleware. `properties` has the custom attributes mixed in.
     path: str = ""
     headers: dict[str, str] = {}
+    client: tuple[str, int] | None = None
 
 
 class Lockstep(_Message):
@@ -59,7 +60,7 @@ class Ready(_Message):
     lost_adapters: list[str]  # which it could not load, and does without
     may_repeat: bool  # calls run none of the user's code, so making one again is harmless
     answers_ping: bool  # by a handler of the user's
-    keeps_sessions: bool  # so the front must not
+    handler_has_sessions: bool  # it opens and closes them, so the front must not
 
 
 class LoadFailed(_Message):

@@ -62,7 +62,6 @@ def prediction_handler(function: Formatter) -> Formatter:
 
 
 def _register(kind: Literal["init", "prediction"], function: Formatter) -> Formatter:
-    vars(function)[f"is_{kind}_handler"] = True
     model_handlers[kind] = function
     return function
 

@@ -219,7 +219,7 @@ class TaskResponder:
     def _scoring(self, route: str, body: Any) -> _Parsed:
         parsed = scoring.parse(route, body, self._model.name, self._model.labels)
         prepare = self._keeping(parsed.body.truncate_prompt_tokens)
-        options = {"raw_scores": not parsed.body.use_activation}
+        options = {"raw_scores": not parsed.body.use_activation, "as_configured": True}
         request = TaskRequest("rank", parsed.items, prepare, options)
         return _Parsed(request, lambda rows: parsed.write(rows, _usage(request)))
 

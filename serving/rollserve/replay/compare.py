@@ -37,7 +37,19 @@ def compare(event: Event, answer: Answer, tolerance: float) -> Comparison:
     old = event.reply and parse_reply(event.reply.data, content_type, requests[0].streams)
     if not old or old.error or new.error or answer.status != 200:
         return Comparison("status" if old else "no_reply", list(_statuses(old, new, answer.status)))
+    old_lines, new_lines = old.data.splitlines(), new.data.splitlines()
+    if len(old_lines) == len(new_lines) == len(requests) > 1:  # some may be greedy, and some not
+        lines = zip(requests, map(parse_reply, old_lines), map(parse_reply, new_lines), strict=True)
+        return _together([_replies([request], a, b, tolerance) for request, a, b in lines])
     return _replies(requests, old, new, tolerance)
+
+
+def _together(parts: list[Comparison]) -> Comparison:
+    return Comparison(
+        "full" if all(part.depth == "full" for part in parts) else "shape",
+        [finding for part in parts for finding in part.findings],
+        {name for part in parts for name in part.filled},
+    )
 
 
 def _statuses(old: Reply | None, new: Reply, status: int | None) -> Iterator[Finding]:
@@ -91,7 +103,9 @@ def _replies(requests: list[Request], old: Reply, new: Reply, tolerance: float) 
     are_alike = old.framing == new.framing or (old.is_stream and new.is_stream)
     if are_alike:
         text_fields = frozenset(name for name, _ in old_texts if are_paired)
-        fields = FieldComparison(same_text, tolerance, profile, text_fields)
+        fields = FieldComparison(
+            is_greedy, same_text, request.streams, tolerance, profile, text_fields
+        )
         findings += fields.compare(old.value, new.value)
         if _says_done(old) and not _says_done(new) and old.framing == new.framing:
             findings.append(Finding("framing", "", "ends with [DONE]", "does not", profile))

@@ -20,6 +20,11 @@ _BESIDE_AN_ID = {"object", "choices", "function", "role", "call_id"}  # a token'
 _UUID_OR_TIME = re.compile(
     r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.:+Z-]*", re.I
 )
+_NAMES_AN_ID_OR_TIME = re.compile(
+    r"(?<![a-zA-Z])(id|uuid|time|timestamp|at)$|[a-z](Id|ID|Time|At)$"
+)
+_FOLLOWS_THE_TEXT = re.compile(r"^(details|usage|token|top_tokens)\b|logprobs|_reason$|token_ids$")
+_SHORTEST_EMBEDDING = 32
 # Whether a reply has these depends on what was generated.
 _WITH_THE_TEXT = {
     "special_token", "special", "tool_calls", "reasoning", "reasoning_content", "content",
@@ -35,7 +40,9 @@ _ABSENT = object()
 
 @dataclass(frozen=True)
 class FieldComparison:
-    same_text: bool  # if so, everything that follows from the text should be the same too
+    is_greedy: bool  # if so, values should be the same
+    same_text: bool  # and if so, those too that follow from the text
+    is_stream: bool  # whose records may be more or fewer
     tolerance: float
     profile: tuple[str, ...]  # the settings that would give the captured reply's profile
     text_fields: frozenset[str]  # whose values are compared elsewhere
@@ -58,13 +65,17 @@ class FieldComparison:
         elif old != new:
             yield from self._values(old, new, field)
 
+    def _repeats(self, field: str) -> bool:
+        """Whether a field should have the same value in both replies."""
+        return self.is_greedy and (self.same_text or not _FOLLOWS_THE_TEXT.search(field))
+
     def _empty(self, old: Any, new: Any, field: str) -> Iterator[Finding]:
         shown = excerpt(old), "absent" if new is _ABSENT else excerpt(new)
-        if old is new or not (self.same_text or field.rpartition(".")[2] not in _WITH_THE_TEXT):
+        if old is new or (not self._repeats(field) and field.rpartition(".")[2] in _WITH_THE_TEXT):
             return
         if _is_empty(old):
             # Only a value in the place of none can turn out to be a difference.
-            is_filled = self.same_text and new is not _ABSENT and not _is_empty(new)
+            is_filled = self._repeats(field) and new is not _ABSENT and not _is_empty(new)
             yield Finding("filled" if is_filled else "null-field", field, *shown)
         else:
             settings = self.profile if field.partition(".")[0] in _SET_BY_THE_PROFILE else ()
@@ -81,7 +92,8 @@ class FieldComparison:
     def _objects(self, old: dict[str, Any], new: dict[str, Any], field: str) -> Iterator[Finding]:
         for key in old | new:
             values = old.get(key, _ABSENT), new.get(key, _ABSENT)
-            is_volatile = key in _VOLATILE or (key == "id" and _BESIDE_AN_ID & old.keys())
+            is_id = key == "id" and isinstance(values[0], str) and _BESIDE_AN_ID & old.keys()
+            is_volatile = key in _VOLATILE or is_id
             if not is_volatile or _ABSENT in values:
                 yield from self.compare(*values, f"{field}.{key}" if field else key)
 
@@ -95,7 +107,8 @@ class FieldComparison:
                 yield Finding("shape", field, excerpt(old, 40), excerpt(new, 40), settings)
                 old, new = (outer[0], new) if outer is old else (old, outer[0])
                 break
-        if len(old) != len(new) and (self.same_text or field == "choices"):
+        is_per_input = field in ("choices", "outputs") or not (field or self.is_stream)
+        if len(old) != len(new) and (self._repeats(field) or is_per_input):
             yield Finding("shape", field, f"{len(old)} items", f"{len(new)} items")
         elif _is_vector(old) and _is_vector(new):
             yield from self._vectors(old, new, field)
@@ -104,7 +117,7 @@ class FieldComparison:
                 yield from self.compare(*pair, field)
 
     def _vectors(self, old: list[float], new: list[float], field: str) -> Iterator[Finding]:
-        if not self.same_text or self._are_close(old, new):
+        if not self._repeats(field) or self._are_close(old, new):
             return
         lengths = [math.hypot(*vector) for vector in (old, new)]
         shown = [
@@ -132,13 +145,14 @@ class FieldComparison:
             is_renamed = "stop" in (old, new) and bool({old, new} & _LMI_REASONS)
             if is_renamed or self.same_text:
                 yield Finding("finish-reason", field, *shown, self.profile if is_renamed else ())
-        elif not (self.same_text or field in _FIXED_BY_THE_REQUEST):
+        elif not (self._repeats(field) or field in _FIXED_BY_THE_REQUEST):
             return
         elif isinstance(old, float) or isinstance(new, float):
             if not self._are_close([old], [new]):
                 yield Finding("numbers", field, *shown)
         elif isinstance(old, str):
-            if not (_UUID_OR_TIME.fullmatch(old) and _UUID_OR_TIME.fullmatch(new)):
+            is_volatile = _UUID_OR_TIME.fullmatch(old) and _UUID_OR_TIME.fullmatch(new)
+            if not (is_volatile and _NAMES_AN_ID_OR_TIME.search(field)):
                 yield parting("value", field, old, new)
         elif field != "usage.total_tokens":  # which only repeats the other two
             yield Finding("value", field, *shown)
@@ -147,6 +161,8 @@ class FieldComparison:
         """Whether the distance is within the tolerance, relative to lengths above 1."""
         if str(old) == str(new):  # even if they hold NaN or infinity
             return True
+        if 1 < len(old) < _SHORTEST_EMBEDDING:  # or a large score would excuse a small one
+            return all(self._are_close([a], [b]) for a, b in zip(old, new, strict=True))
         distance = math.dist(old, new)
         scale = max(1, math.hypot(*old), math.hypot(*new))
         return math.isfinite(distance) and distance <= self.tolerance * scale
@@ -170,8 +186,10 @@ def _is_empty(value: Any) -> bool:
 
 
 def _is_vector(values: Any) -> bool:
-    """Whether a value is a list of measurements. One of integers alone is ids, and must match."""
-    return isinstance(values, list) and set(map(type, values)) in ({float}, {float, int})
+    """Whether a value is a list of measurements. Integers are ids, though 0.0 may be written 0."""
+    if not (isinstance(values, list) and float in map(type, values)):
+        return False
+    return all(type(value) is float or value in (0, 1, -1) for value in values)
 
 
 def _kind(value: Any) -> str:

@@ -72,7 +72,11 @@ def _verdict(summary: dict[str, Any]) -> Iterator[str]:
         yield from (f"  {setting}" for setting in summary["settings"])
     elif summary["clean"]:
         but = ", but for those ignored" if summary["ignored"] else ""
-        caveat = "" if "full" in calls else " No text was compared: capture some greedy requests."
+        caveat = ""
+        if "full" not in calls:
+            caveat = " No call was compared in full: capture some greedy requests."
+        elif "shape" in calls:
+            caveat = f" {_counted(calls['shape'], 'call')} could be compared by shape only."
         yield f"No differences{but}.{caveat}"
     elif not summary["stopped"]:
         yield "Nothing was compared. It takes calls that succeeded, with Input and Output captured."

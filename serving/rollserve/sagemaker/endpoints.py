@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -81,10 +82,14 @@ class Rollout:
             ) from None
 
     def _upload(self) -> None:
-        if (source := self._options.local) and (uri := self.plan.upload):
-            with uploads.packed(source, self.plan.environment) as archive:
-                self._undo_steps.append(partial(uploads.delete_upload, self._resources, uri))
-                uploads.upload(self._resources, archive, uri, self.plan.kms_key)
+        if not (uri := self.plan.upload):
+            return
+        local, model = self._options.local, str(self._options.model)
+        with (
+            uploads.packed(local, self.plan.environment) if local else nullcontext(model) as source
+        ):
+            self._undo_steps.append(partial(uploads.delete_upload, self._resources, uri))
+            uploads.upload(self._resources, source, uri, self.plan.kms_key)
 
     def _create(self, kind: Kind, name: str, tags: dict[str, str], **arguments: Any) -> None:
         logger.info("Creating the %s %s", display_name(kind), name)

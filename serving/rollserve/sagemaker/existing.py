@@ -95,10 +95,13 @@ def read_existing(resources: Resources, options: Options) -> Existing:
 def _check_names_are_free(resources: Resources, options: Options) -> None:
     kinds: tuple[Kind, ...] = ("endpoint_config", "model")
     for kind in kinds:
-        if resources.describe(kind, options.name):
+        if about := resources.describe(kind, options.name):
+            remedy = f"run: rollserve delete {options.name}"
+            if not resources.is_ours(kind, about, options.name):
+                remedy = "delete it with the tool that made it."
             raise ToolError(
                 f"There is already a SageMaker {display_name(kind)} named {options.name}. Choose "
-                f"another --name, or run: rollserve delete {options.name}"
+                f"another --name, or {remedy}"
             )
 
 

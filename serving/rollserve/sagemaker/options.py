@@ -52,6 +52,8 @@ class Options:
             raise ToolError(
                 f"--image {self.image} is in no registry. Give what `make push` printed."
             )
+        if self.instance_type and not self.instance_type.startswith("ml."):
+            raise ToolError(f"--instance-type {self.instance_type}: begin it with 'ml.'.")
         if self.async_output and not is_s3(self.async_output):
             raise ToolError(f"--async-output {self.async_output}: give an s3:// prefix.")
         if both := self.environment.keys() & self.unset:

@@ -29,7 +29,11 @@ _RESUME_STATE = re.compile(
 # DeepSpeed's and FSDP's state, which has a copy of the weights, and may have the only one.
 _SHARDED_WEIGHTS = re.compile(r"global_step\d+|pytorch_model_fsdp(_\d+)?(\.bin)?")
 _WEIGHTS = re.compile(r".*\.(safetensors|gguf)|(pytorch|adapter)_model(-\d+-of-\d+)?\.bin")
-_DEEPSPEED_SCRIPT = "zero_to_fp32.py"  # whose help has examples of all those names
+# Code and configs, but not those of the model's own, of its trainer, or DeepSpeed's script.
+_MAY_NAME_A_FILE = re.compile(
+    r"(?!(config|tokenizer|vocab|trainer_state)\.json|zero_to_fp32).*\.(py|json|ya?ml|toml)"
+)
+_MAX_CONFIG_CHARACTERS = 1 << 20
 
 
 def package(folder: Path, archive: Path, environment: Mapping[str, str] | None = None) -> None:
@@ -46,17 +50,12 @@ def package(folder: Path, archive: Path, environment: Mapping[str, str] | None =
         folder = inner
         logger.info("Packing only %s, which holds the model", folder)
     model_id = check_folder(folder).model_id
-
-    def wanted(path: Path) -> bool:  # leaves out the archives that earlier runs made
-        return (
-            path.parent != folder or not is_archive(path.name) or path == folder / (model_id or "")
-        )
-
-    partial = archive.with_name(f".{archive.name}.partial")
-    files = [p for p in _files(folder, ()) if wanted(p) and p.resolve() != archive.resolve()]
+    files = [path for path in _files(folder, ()) if path.resolve() != archive.resolve()]
+    files = _without_archives(folder, files, model_id)
     files = _without_trainers_files(
         folder, files, os.environ if environment is None else environment
     )
+    partial = archive.with_name(f".{archive.name}.partial")
     try:
         # Weights hardly compress, so a higher level would cost minutes for nothing.
         with tarfile.open(partial, "w:gz", compresslevel=1, dereference=True) as tar:
@@ -101,6 +100,22 @@ def _files(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
             raise ToolError(f"{path} is a broken link, or not a file. Mend it or remove it.")
 
 
+def _without_archives(folder: Path, files: list[Path], model_id: str | None) -> list[Path]:
+    """Returns the files but for the archives of earlier runs: neither the model nor a package."""
+    requirements = folder / "requirements.txt"
+    listed = requirements.read_text(errors="replace") if requirements in files else ""
+    references = f"{model_id}\n{listed}"
+    archives = [path for path in files if path.parent == folder and is_archive(path.name)]
+    unneeded = [path for path in archives if not _is_named(path, references)]
+    for path in unneeded:
+        logger.info("Leaving out %s", path)
+    return [path for path in files if path not in unneeded]
+
+
+def _is_named(path: Path, references: str) -> bool:
+    return re.search(rf"(?<![\w-]){re.escape(path.name)}(?![\w-])", references) is not None
+
+
 def _without_trainers_files(
     folder: Path, files: list[Path], environment: Mapping[str, str]
 ) -> list[Path]:
@@ -125,36 +140,32 @@ def _without_trainers_files(
 
 def _references(folder: Path, names: Collection[Path], environment: Mapping[str, str]) -> str:
     """Returns all the text that could name a file to serve: settings, and code that may run."""
-    texts = list(Configuration.gather(folder, environment).values().values())
+    texts = [*Configuration.gather(folder, environment).values().values(), *environment.values()]
     for name in names:
-        is_code = name.suffix in (".py", ".yaml") and name.name != _DEEPSPEED_SCRIPT
-        if (is_code or name.name == adapters.ADAPTER_CONFIG) and not _checkpoint_of(name):
-            texts.append((folder / name).read_text(errors="replace"))
+        if _MAY_NAME_A_FILE.fullmatch(name.name) and not _checkpoint_of(name):
+            with (folder / name).open(errors="replace") as file:
+                texts.append(file.read(_MAX_CONFIG_CHARACTERS))
     return "\n".join(texts)
 
 
 def _trainers_paths(names: Collection[Path], references: str) -> set[Path]:
     """Returns the files and folders that nothing refers to, and that hold no only copy."""
-
-    def is_named(path: Path) -> bool:
-        return re.search(rf"(?<![\w-]){re.escape(path.name)}(?![\w-])", references) is not None
-
     weights = [name for name in names if _WEIGHTS.fullmatch(name.name)]
     checkpoints = set(filter(None, map(_checkpoint_of, names)))
-    unnamed = {path for path in checkpoints if not is_named(path)}
+    unnamed = {path for path in checkpoints if not _is_named(path, references)}
     models = [name for name in weights if _checkpoint_of(name) not in unnamed]
     unneeded = set()
     for checkpoint in sorted(unnamed):
         if _ANY_CHECKPOINT.search(references):
             logger.info("Keeping %s/, since the folder's code looks for checkpoints", checkpoint)
-        elif _is_superseded(checkpoint, weights, models):
+        elif _is_superseded(checkpoint, weights, models, references):
             unneeded.add(checkpoint)
         else:
             logger.info("Keeping %s/, since no final model replaces it", checkpoint)
     with_weights = {name.parent for name in weights}
     for path in {path for name in names for path in (name, *name.parents)}:
         is_copy = _SHARDED_WEIGHTS.fullmatch(path.name) and path.parent in with_weights
-        if (is_copy or _RESUME_STATE.fullmatch(path.name)) and not is_named(path):
+        if (is_copy or _RESUME_STATE.fullmatch(path.name)) and not _is_named(path, references):
             unneeded.add(path)
     return unneeded
 
@@ -165,14 +176,19 @@ def _checkpoint_of(name: Path) -> Path | None:
     return next((path for path in found if path.parent != Path(adapters.FOLDER)), None)
 
 
-def _is_superseded(checkpoint: Path, weights: Collection[Path], models: Collection[Path]) -> bool:
-    """Whether the run's result is among the `models`: beside its checkpoints, or of their kind.
+def _is_superseded(
+    checkpoint: Path, weights: Collection[Path], models: Collection[Path], references: str
+) -> bool:
+    """Whether the run's result is among the `models`.
 
-    A base model in another folder does not replace the checkpoint of an adapter.
+    A base model does not replace the checkpoint of an adapter. Nor does a model elsewhere replace
+    one whose folder is named, as a handler may look in that.
     """
     kinds = {name.name.startswith("adapter_") for name in weights if checkpoint in name.parents}
+    is_looked_in = bool(checkpoint.parent.name) and _is_named(checkpoint.parent, references)
     return any(
-        model.parent == checkpoint.parent or model.name.startswith("adapter_") in kinds
+        (not kinds or model.name.startswith("adapter_") in kinds)
+        and (model.parent == checkpoint.parent or (bool(kinds) and not is_looked_in))
         for model in models
     )
 

@@ -5,6 +5,7 @@ Each starts as a copy of the one that it replaces, so an update also keeps the f
 """
 
 import logging
+import re
 from copy import deepcopy
 from typing import Any
 
@@ -39,6 +40,7 @@ _ASYNC_VARIABLES = {
 }
 _MODEL_SOURCES = ("ModelDataUrl", "ModelDataSource", "ModelPackageName")
 _MOST_TAGS = 50
+_AN_UPLOAD = re.compile(r"s3://.+/rollserve/[^/]+/[0-9a-f]{12}/model\.tar\.gz")
 
 
 class Plan:
@@ -61,7 +63,9 @@ class Plan:
         self._check_complete()
         hosts.check_image(self.image, self.instance_type)
 
-        self.upload = self._upload_uri() if options.local else None
+        # Another deployment's upload is copied, since that one deletes it when it is updated.
+        is_anothers = _AN_UPLOAD.fullmatch(options.model or "") and options.model != existing.upload
+        self.upload = self._upload_uri() if options.local or is_anothers else None
         self.container = self._container()
         self.model = self._model()
         self.config = self._config()
@@ -136,6 +140,8 @@ class Plan:
 
     def _upload_uri(self) -> str:
         bucket = self.options.bucket or bucket_and_key(self.existing.upload or "")[0]
+        if not (bucket or self.options.local):
+            bucket = bucket_and_key(self.options.model or "")[0]
         if not bucket:
             raise ToolError(f"{self.options.model} must be uploaded. Say where, with --bucket.")
         bucket = bucket.removeprefix("s3://").rstrip("/")

@@ -77,11 +77,17 @@ def packed(source: Path, environment: Mapping[str, str]) -> Iterator[Path]:
         scratch.remove()
 
 
-def upload(resources: Resources, archive: Path, uri: str, kms_key: str | None) -> None:
+def upload(resources: Resources, archive: Path | str, uri: str, kms_key: str | None) -> None:
+    """Puts a local archive, or one that is on S3 already, at `uri`."""
     logger.info("Uploading to %s", uri)
     encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
+    s3 = resources.client("s3")
     try:
-        resources.client("s3").upload_file(str(archive), *bucket_and_key(uri), ExtraArgs=encryption)
+        if isinstance(archive, Path):
+            s3.upload_file(str(archive), *bucket_and_key(uri), ExtraArgs=encryption)
+        else:
+            bucket, key = bucket_and_key(archive)
+            s3.copy({"Bucket": bucket, "Key": key}, *bucket_and_key(uri), ExtraArgs=encryption)
     except (ClientError, S3UploadFailedError) as error:
         if re.search(r"AccessDenied|\(403\)", str(error)):
             raise ToolError(f"Cannot upload to {uri}: access is denied. {_TO_WRITE}") from None

@@ -5,6 +5,7 @@ The front keeps the list of adapters, so that a restarted worker can load them a
 
 import asyncio
 import json
+import os
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ from uuid import uuid4
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, ValidationError
 
+from rollserve.config import vllm_container
 from rollserve.config.adapters import Adapter, code_of
 from rollserve.ipc import wire
 from rollserve.server.adapter_folders import permitted_folder
@@ -55,6 +57,8 @@ def adapter_routes(models: Models) -> APIRouter:
     async def change(request: Request, verb: str, name: str | None = None) -> dict[str, str]:
         """Registers, updates or unregisters an adapter on every replica."""
         supervisor = supervisor_of(request)
+        if reason := vllm_container.why_adapters_are_fixed(os.environ):
+            raise RefusalError(403, "AccessDeniedException", reason)
         fields = {} if verb == "unregister" else await read_fields(request)
         own = supervisor.deployment.model_dir
         roots = (*([own] if own else []), *models.roots, _SAGEMAKER_ROOT)

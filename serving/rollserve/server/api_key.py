@@ -46,7 +46,7 @@ def _vllms_key(environ: Mapping[str, str], deployment: Deployment | None) -> Api
         values = (environ[name].strip(),)
     if not (values and all(values)):
         raise SettingsError(f"The API key is empty. Give one, or unset {name}.")
-    logger.warning("%s guards only /v1/, and not /invocations. For all, set %s.", name, API_KEY)
+    logger.warning("%s guards only /v1/. For /invocations and the rest, set %s.", name, API_KEY)
     return ApiKey(values, "/v1/")
 
 

@@ -1,6 +1,7 @@
 """Sends an HTTP request to a worker and its reply to the client, or cancels it if that leaves."""
 
 import asyncio
+import logging
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from rollserve.server.errors import BrokenReplyError, RefusalError
 from rollserve.server.middleware import CUSTOM_ATTRIBUTES, RequestContext
 from rollserve.server.pending_call import PendingCall
 from rollserve.server.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f]")
@@ -76,7 +79,9 @@ class Invocation(Response):
         self._route = route
         self._properties = {**properties, ROUTE: route}
         self._adapt = adapt
-        self._api_format = api_format_of(route, settings.profile)
+        self._api_format = api_format_of(
+            route if route in VLLM_ROUTES else self._path, settings.profile
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         RequestContext.of(scope).respond = self._respond
@@ -97,6 +102,7 @@ class Invocation(Response):
                 content = [*query, ("data", body)]
                 call = wire.Call(context.id, properties, content, arrived=context.arrived)
                 call.path, call.headers = self._path, self._request_headers
+                call.client = scope.get("client")
                 if head := self._answer_about_a_session(call):
                     return await self._send(HttpReply(head.code, head.headers, head.data), send)
                 context.pending = PendingCall(call)
@@ -107,7 +113,7 @@ class Invocation(Response):
             await self._send(HttpReply.refusing(refusal, self._api_format), send)
 
     def _answer_about_a_session(self, call: wire.Call) -> wire.Head | None:
-        if self._supervisor.keeps_sessions:
+        if self._supervisor.handler_has_sessions:
             return None
         return self._supervisor.sessions.answer(call, may_manage=self._route == "/invocations")
 
@@ -130,7 +136,7 @@ class Invocation(Response):
     async def _answer(self, pending: PendingCall, send: Send) -> None:
         try:
             head = await pending.head()
-            if self._supervisor.keeps_sessions:
+            if self._supervisor.handler_has_sessions:
                 self._supervisor.sessions.learn(head.headers, pending.replica_index)
             reply = HttpReply(head.code, head.headers, head.data, pending if head.more else None)
         except RefusalError as refusal:
@@ -182,7 +188,10 @@ async def ask_handler_for_health(supervisor: Supervisor, request: Request) -> Re
     try:
         with supervisor.running(pending):
             head = await asyncio.wait_for(pending.head(), _PING_SECONDS)
-    except (RefusalError, asyncio.TimeoutError):
+    except RefusalError:
+        return None
+    except asyncio.TimeoutError:
+        logger.warning("The ping handler took over %d s, and was not waited for.", _PING_SECONDS)
         return None
     response = Response(head.data, head.code)
     response.raw_headers += _sendable(head.headers.items())

@@ -79,7 +79,7 @@ class RequestMiddleware:
         app = self._app
         refusal = None
         key = self._api_key
-        if key and not (is_health or _take_key(scope, key.values)) and path.startswith(key.guards):
+        if key and path.startswith(key.guards) and not (is_health or _take_key(scope, key.values)):
             message = (
                 "The API key is missing or wrong. Send it as Authorization: Bearer KEY; from boto3 "
                 f"as CustomAttributes='api_key=KEY'; or for rollserve's commands, set {API_KEY}."

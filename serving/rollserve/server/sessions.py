@@ -50,15 +50,19 @@ class Sessions:
         Raises RefusalError if the call names a session that is not open.
         """
         session_id = call.properties.get(SESSION)
-        kind = _request_type(call.content[-1][1]) if may_manage else None
+        fields = _small_object(call.content[-1][1]) if may_manage else {}
+        # Any other `requestType` is the caller's own field, as is one among others in no session.
+        kind = fields.get("requestType")
+        if kind not in (_NEW, _CLOSE) or (len(fields) > 1 and not session_id):
+            kind = None
         if not (kind or session_id):
             return None
         if not self._settings.has_sessions:
             raise self._refusal("Sessions are off. Set SAGEMAKER_ENABLE_STATEFUL_SESSIONS=true")
+        if kind and len(fields) > 1:
+            raise self._refusal(f"A body with the requestType {kind} may have no other field")
         if kind == _NEW:
             return self._create(call)
-        if kind and kind != _CLOSE:
-            raise self._refusal(f"requestType should be {_NEW} or {_CLOSE}, with no other field")
         if session_id is None or session_id not in self._open:
             why = "It has expired, or was never opened" if session_id else f"{SESSION} is missing"
             raise self._refusal(f"There is no such session. {why}. {_OPEN_ONE}")
@@ -98,13 +102,10 @@ class Sessions:
         return RefusalError(code, "BadRequestException", f"{message}.")
 
 
-def _request_type(body: bytes) -> str | None:
-    """Returns a body's `requestType`, which is "other" if it is not alone or not a text."""
-    fields: Any = None
+def _small_object(body: bytes) -> dict[str, Any]:
+    """Returns the fields of a body that might open or close a session, and none of any other."""
+    fields = None
     if len(body) <= _MAX_BODY_BYTES and b"requestType" in body:
         with contextlib.suppress(ValueError, RecursionError):
             fields = json.loads(body)
-    if not (isinstance(fields, dict) and "requestType" in fields):
-        return None
-    kind = fields["requestType"]
-    return kind if kind in (_NEW, _CLOSE) and len(fields) == 1 else "other"
+    return fields if isinstance(fields, dict) else {}

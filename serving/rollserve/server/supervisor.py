@@ -46,7 +46,7 @@ class Supervisor:
         self._reports: dict[str, Report] = {}  # by model, since a handler may load several
         self.num_calls = 0
         self.sessions = Sessions(settings)
-        self.answers_ping = self.keeps_sessions = False  # whether the user's code does
+        self.answers_ping = self.handler_has_sessions = False  # whether the user's code does
         self._router = PrefixRouter()
         seconds, setting = min(
             (settings.stall_timeout, "option.stall_timeout"),
@@ -242,7 +242,10 @@ class Supervisor:
             scratch=str(scratch),
         )
         ready = await worker.load(load)
-        self.answers_ping, self.keeps_sessions = ready.answers_ping, ready.keeps_sessions
+        self.answers_ping, self.handler_has_sessions = (
+            ready.answers_ping,
+            ready.handler_has_sessions,
+        )
         for name in ready.lost_adapters:
             self.adapters.pop(name, None)
         if report := self.report:

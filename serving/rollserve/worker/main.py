@@ -140,12 +140,12 @@ def _placement(load: wire.Load, settings: Settings) -> dict[str, str]:
 def _ready(handler: Handler, lost_adapters: list[str], settings: Settings) -> wire.Ready:
     djl = handler if isinstance(handler, DjlHandler) else None
     # A `handle` of the user's is sent every body as it came, unless the settings ask for sessions.
-    leaves_sessions = (djl and djl.ends_in_built_in) or settings.enable_stateful_sessions
+    front_has_sessions = (djl and djl.ends_in_built_in) or settings.enable_stateful_sessions
     return wire.Ready(
         lost_adapters,
         may_repeat=bool(djl and djl.is_ours),
         answers_ping=bool(djl and djl.answers_ping),
-        keeps_sessions=worker_state.has_session_manager or not leaves_sessions,
+        handler_has_sessions=worker_state.has_session_manager or not front_has_sessions,
     )
 
 

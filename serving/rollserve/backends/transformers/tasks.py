@@ -133,11 +133,17 @@ class TransformersTask:
     def embed(self, items: Sequence[Encoding]) -> list[list[float]]:
         return [self._pool(rows).tolist() for rows in self.forward(items)]
 
-    def rank(self, items: Sequence[Encoding], raw_scores: bool = False) -> list[list[float]]:
-        """Returns a classifier's scores for each item, as probabilities unless `raw_scores`."""
+    def rank(
+        self, items: Sequence[Encoding], raw_scores: bool = False, as_configured: bool = False
+    ) -> list[list[float]]:
+        """Returns a classifier's scores for each item, as probabilities unless `raw_scores`.
+
+        With `as_configured`, any activation that the config asks for comes first, as in vLLM.
+        """
         scores = self.forward(items)
         if not raw_scores:
-            scores = [x.sigmoid() if len(x) == 1 else x.softmax(0) for x in scores]
+            activation = as_configured and _configured_activation(self.model.config)
+            scores = list(map(activation or _probabilities, scores))
         return [row.tolist() for row in scores]
 
     def measure(self, item: Any, parameters: dict[str, Any]) -> tuple[int, int]:
@@ -242,3 +248,20 @@ def _pooling(folder: Path, mode: str) -> tuple[Callable[[Tensor], Tensor], bool]
             f"The model pools by {mode}, which is not supported. Serve it by a model.py."
         )
     return _POOLINGS[mode], includes_prompt
+
+
+def _probabilities(logits: torch.Tensor) -> torch.Tensor:
+    return logits.sigmoid() if len(logits) == 1 else logits.softmax(0)
+
+
+def _configured_activation(config: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """Returns what a classifier's `problem_type` implies, or what a cross-encoder names."""
+    by_problem: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
+        "regression": torch.nn.Identity(),
+        "single_label_classification": _probabilities,
+        "multi_label_classification": torch.sigmoid,
+    }
+    name = getattr(config, "sentence_transformers", {}).get("activation_fn")
+    name = name or getattr(config, "sbert_ce_default_activation_function", None)
+    named = name and getattr(torch.nn, name.rpartition(".")[2])()
+    return by_problem.get(config.problem_type, named or None)

@@ -25,6 +25,7 @@ class Apps(NamedTuple):
     requests: FastAPI
     # Apart from the middleware, by which callers could otherwise throttle the health check.
     ping: FastAPI | None
+    answers_invocations: bool  # by a handler of the user's
 
 
 def build_apps(model_dir: Path, built_in: BuiltIn) -> Apps | None:
@@ -56,11 +57,11 @@ def build_apps(model_dir: Path, built_in: BuiltIn) -> Apps | None:
         return built_in(request)
 
     if not ping:
-        return Apps(app, None)
+        return Apps(app, None, bool(invoke))
     ping_app = FastAPI(openapi_url=None)
     ping_app.add_api_route("/ping", ping, response_model=None)
     ping_app.state = app.state
-    return Apps(app, ping_app)
+    return Apps(app, ping_app, bool(invoke))
 
 
 def invocation_route() -> str | None:

@@ -80,6 +80,10 @@ class HostingHandler(DjlHandler):
     def is_ours(self) -> bool:
         return False
 
+    @property
+    def ends_in_built_in(self) -> bool:
+        return not self._apps.answers_invocations
+
     def warm_up(self, properties: dict[str, str]) -> None:
         super().warm_up(properties)
         self.mode = "async"
@@ -105,7 +109,7 @@ class HostingHandler(DjlHandler):
             "path": message.path,
             "query_string": urlencode(query).encode(),
             "headers": Headers(message.headers).raw,
-            "client": ("127.0.0.1", 0),
+            "client": message.client,
             "server": ("localhost", 8080),
             ROUTE: (route == "/invocations" and invocation_route()) or route,
         }
@@ -140,7 +144,9 @@ async def _answer(call: WorkerCall, app: ASGIApp, scope: Scope, body: bytes) -> 
     async def send(message: Message) -> None:
         data, more = message.get("body", b""), message.get("more_body", False)
         if message["type"] == "http.response.start":
-            head.code, head.properties = message["status"], dict(Headers(raw=message["headers"]))
+            headers = Headers(raw=message["headers"])
+            head.code = message["status"]
+            head.properties = {name: ", ".join(headers.getlist(name)) for name in headers}
         elif head.code < 400 and "content-length" not in head.properties:
             call.write(data, head, more)
         else:
