@@ -66,6 +66,7 @@ def test_a_variable_is_read_as_that_container_reads_it(variables, attribute, exp
         ("SM_VLLM_ALLOWED_ORIGINS", '["*"]', "SM_VLLM_ALLOWED_ORIGINS"),
         ("SM_VLLM_DATA_PARALLEL_SIZE", "2", "has no effect: spare GPUs hold replicas"),
         ("PROCESS_AUTO_RECOVERY", "false", "PROCESS_AUTO_RECOVERY is another container's"),
+        ("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", "text/csv", "only a toolkit script's replies"),
         ("TRANSFORMERS_CACHE", "/tmp", "HF_HUB_CACHE has replaced it"),
     ],
 )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rollserve.config import API_KEY, adapters, hosting_standards, tgi, torchserve, vllm_container
+from rollserve.config.entry_point import script_in
 from rollserve.config.properties import read_properties, tidy
 from rollserve.config.settings import (
     ALIASES,
@@ -70,6 +71,7 @@ _LMI_MARKS = (
     "TENSOR_PARALLEL_DEGREE",
 )
 _TEMPLATE = re.compile(r"\{[{%]")  # Jinja, in which a `#` does not begin a comment
+_DEFAULT_ACCEPT = "SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT"
 _REAL_TIME_SECONDS = 60  # for which SageMaker waits on an unstreamed call
 _START_UP_SECONDS = 3600  # and, at most, on a container's first health check
 
@@ -288,6 +290,8 @@ def _unread(model_dir: Path | None, environ: Mapping[str, str], read: set[str]) 
                 f"{name}=false keeps the default, as in AWS's vLLM container. To turn off what is "
                 f"on by default, set {vllm_container.PREFIX}NO_{key.upper()}=true."
             )
+    if environ.get(_DEFAULT_ACCEPT) and not (model_dir and script_in(model_dir)):
+        yield f"{_DEFAULT_ACCEPT} has no effect, as only a toolkit script's replies follow it."
     if model_dir and hosting_standards.has_misplaced_script(model_dir, environ):
         remedy = f"{hosting_standards.FILE_NAME}=code/model.py"
         yield f"code/model.py is not run, here or in AWS's vLLM container. Set {remedy}."
