@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollserve.kernels.base import Affine, AttentionParams, Batch, Span, on_tensors
+from rollserve.kernels.cpu import instruction_sets
 from rollserve.kernels.quantize import group_size
 from rollserve.kernels.quantized_matrix import rotate
 from tests.kernels.test_ops import (
@@ -138,3 +139,31 @@ def test_a_row_with_a_massive_value_keeps_16_bits_and_changes_no_other(name, gat
     assert torch.equal(mixed[massive], full[massive])
     assert torch.equal(mixed[~massive], ordinary[~massive])
     assert not torch.equal(mixed[~massive], full[~massive])
+
+
+@pytest.mark.parametrize("name", instruction_sets())
+@pytest.mark.parametrize("group", [1, 3])
+def test_sequences_that_read_a_prefix_together_get_what_each_would_alone(name, group):
+    torch.manual_seed(0)
+    ops, kv_heads, trunk = mixed(name, 1), 6, list(range(40))
+    slopes = torch.rand(kv_heads * group) / 100
+    attention = ops.attention(AttentionParams(kv_heads * group, kv_heads, 32, 0.2, None, slopes))
+    attention.allocate(70)
+    width = kv_heads * (group + 2) * 32
+
+    def run(spans, qkv=None):
+        qkv = torch.randn(sum(s.end - s.start for s in spans), width) if qkv is None else qkv
+        return attention(qkv.clone(), Batch.of(spans, CPU))
+
+    run([Span(0, 640, trunk)])
+    # Two whole segments, then one, then none; and a prompt's chunk in between.
+    spans, blocks_shared = [], [33, 32, 20, 40, 16, 17, 15]
+    for index, shared in enumerate(blocks_shared):
+        tokens = 2 if index == 3 else 1
+        blocks, start = [*trunk[:shared], 40 + 2 * index, 41 + 2 * index], 16 * shared
+        run([Span(start, start + 1 + 3 * index, blocks)])
+        spans.append(Span(start + 1 + 3 * index, start + 1 + 3 * index + tokens, blocks))
+    qkv = torch.randn(8, width)
+    rows = qkv.split([span.end - span.start for span in spans])
+    alone = torch.cat([run([span], own) for span, own in zip(spans, rows, strict=True)])
+    assert torch.equal(run(spans, qkv), alone)

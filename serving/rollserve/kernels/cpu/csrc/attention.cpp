@@ -7,6 +7,7 @@
 #include <cmath>
 #include <functional>
 
+#include "attention_jobs.h"
 #include "attention_products.h"
 #include "functions.h"
 #include "pool.h"
@@ -14,38 +15,13 @@
 namespace rollserve {
 namespace {
 
-constexpr int kTilesPerJob = 8;  // a segment stays in L2 while they all use it
-constexpr int kMaskedTo = 32;    // positions: whole blocks, and whole vectors of bf16
-
-// One head of one token.
-struct Query {
-  int64_t token, head;
-  Span sees;
-};
+constexpr int kMaskedTo = 32;  // positions: whole blocks, and whole vectors of bf16
 
 // A query's softmax over some keys. It comes with the values that it has mixed, [cache.dim].
 struct Softmax {
   Vec total{};           // of the weights, lane by lane
   float top = -FLT_MAX;  // the highest score, which has weight 1
 };
-
-// Queries that share a KV head, numbered token by token and then head by head, and some keys.
-struct Job {
-  int64_t sequence, kv_head, first, count;
-  Span keys;
-};
-
-Query query_at(const AttentionArgs& a, int64_t token, int64_t head) {
-  const int32_t end = a.positions[token] + 1;
-  if (a.is_chunked) return {token, head, {(end - 1) / a.window * a.window, end}};
-  return {token, head, {a.window ? std::max(0, end - a.window) : 0, end}};
-}
-
-Query query_of(const AttentionArgs& a, const Job& job, int64_t row) {
-  const int64_t group = a.heads / a.cache.kv_heads, number = job.first + row;
-  return query_at(a, a.cu_seqlens_q[job.sequence] + number / group,
-                  job.kv_head * group + number % group);
-}
 
 Vec alibi(const AttentionArgs& a, const Query& query, Ints keys) {
   const Vec slope = splat(a.alibi_slopes[query.head]);
@@ -137,18 +113,58 @@ void read_query(const AttentionArgs& a, const Query& query, Word* words) {
   }
 }
 
+// Some of a job's queries, with their vectors, and their softmaxes and mixed values so far.
+struct QueryRows {
+  const Query* queries;
+  const Word* vectors;  // [count, cache.dim], as is `mixed`
+  Softmax* so_far;
+  float* mixed;
+  int64_t count;
+};
+
+// Merges a sequence's keys in `wanted`, which is whole segments, into the rows' softmaxes.
+template <class Products>
+ALWAYS_INLINE void add_keys(const AttentionArgs& a, int64_t sequence, int64_t kv_head, Span wanted,
+                            const QueryRows& own, float* segment_mixed) {
+  const int64_t dim = a.cache.dim;
+  const Split tiles(own.count, Products::kRows);
+  const Span keys = wanted & Span{own.queries[0].sees.begin, own.queries[own.count - 1].sees.end};
+  const Pages pages{a.cache, a.block_tables + sequence * a.max_blocks, kv_head, keys.end - 1};
+  Products::prepare(tiles.length);
+  for (int32_t at = keys.widened_to(kSegment).begin; at < keys.end; at += kSegment) {
+    for (int64_t t = 0; t < tiles.count; ++t) {
+      const int64_t first = tiles.start(t), rows = tiles.size(t);
+      const Query* tile = own.queries + first;
+      const Span span = Span{at, at + kSegment} & Span{tile[0].sees.begin, tile[rows - 1].sees.end};
+      if (span.empty()) continue;
+      alignas(kCacheLine) Scores scores[Products::kRows];
+      Softmax softmaxes[Products::kRows];
+      Products::score(pages, own.vectors + first * dim, rows, span, t == 0, scores);
+      for (int64_t r = 0; r < rows; ++r) {
+        softmaxes[r] =
+            softmax<Products::kPerWord>(a, tile[r], span.widened_to(kMaskedTo), scores[r]);
+      }
+      Products::mix(pages, scores, rows, span, segment_mixed);
+      for (int64_t r = 0; r < rows; ++r) {
+        if ((span & tile[r].sees).empty()) continue;
+        merge(own.so_far[first + r], own.mixed + (first + r) * dim, softmaxes[r],
+              segment_mixed + r * dim, dim);
+      }
+    }
+  }
+}
+
 // Computes each query's softmax over the job's keys, and calls done(query, softmax, mixed values).
 template <class Products, class Done>
 void attend(const AttentionArgs& a, const Job& job, Done done) {
   constexpr int kMaxRows = kTilesPerJob * Products::kRows;
-  const int64_t dim = a.cache.dim;
-  const Split tiles(job.count, Products::kRows);
-  const int64_t size = tiles.count * tiles.length * dim;
+  // With room for the last tile to be a full one, which AMX reads whole.
+  const int64_t dim = a.cache.dim, size = (job.count + Products::kRows) * dim;
   thread_local Scratch scratch;
-  float* mixed = scratch.reserve<float>(2 * size + tiles.length * dim);
+  float* mixed = scratch.reserve<float>(2 * size + Products::kRows * dim);
   Word* vectors = reinterpret_cast<Word*>(mixed + size);
   float* segment_mixed = mixed + 2 * size;
-  std::fill_n(mixed, size, 0.f);
+  std::fill_n(mixed, job.count * dim, 0.f);
 
   thread_local std::vector<Softmax> so_far;
   so_far.assign(job.count, {});
@@ -158,60 +174,18 @@ void attend(const AttentionArgs& a, const Job& job, Done done) {
     read_query<Products::kPerWord>(a, queries[r], vectors + r * dim);
   }
 
-  const Span seen{queries[0].sees.begin, queries[job.count - 1].sees.end}, keys = seen & job.keys;
-  const Pages pages{a.cache, a.block_tables + job.sequence * a.max_blocks, job.kv_head,
-                    seen.end - 1};
-  Products::prepare(tiles.length);
-  for (int32_t at = keys.widened_to(kSegment).begin; at < keys.end; at += kSegment) {
-    for (int64_t t = 0; t < tiles.count; ++t) {
-      const int64_t first = tiles.start(t), rows = tiles.size(t);
-      const Query* tile = queries + first;
-      const Span span = Span{at, at + kSegment} & Span{tile[0].sees.begin, tile[rows - 1].sees.end};
-      if (span.empty()) continue;
-      alignas(kCacheLine) Scores scores[Products::kRows];
-      Softmax softmaxes[Products::kRows];
-      Products::score(pages, vectors + first * dim, rows, span, t == 0, scores);
-      for (int64_t r = 0; r < rows; ++r) {
-        softmaxes[r] =
-            softmax<Products::kPerWord>(a, tile[r], span.widened_to(kMaskedTo), scores[r]);
-      }
-      Products::mix(pages, scores, rows, span, segment_mixed);
-      for (int64_t r = 0; r < rows; ++r) {
-        if ((span & tile[r].sees).empty()) continue;
-        merge(so_far[first + r], mixed + (first + r) * dim, softmaxes[r], segment_mixed + r * dim,
-              dim);
-      }
-    }
+  // All rows take the shared keys together. Then each sequence's take its own.
+  const int64_t each = job.shared ? a.heads / a.cache.kv_heads : job.count;
+  if (job.shared) {
+    add_keys<Products>(a, job.sequence, job.kv_head, {0, job.shared},
+                       {queries, vectors, so_far.data(), mixed, job.count}, segment_mixed);
+  }
+  for (int64_t first = 0, sequence = job.sequence; first < job.count; first += each, ++sequence) {
+    const QueryRows rows{queries + first, vectors + first * dim, so_far.data() + first,
+                         mixed + first * dim, each};
+    add_keys<Products>(a, sequence, job.kv_head, job.keys, rows, segment_mixed);
   }
   for (int64_t r = 0; r < job.count; ++r) done(queries[r], so_far[r], mixed + r * dim);
-}
-
-// Head by head, so that a prefix which sequences share comes from memory once.
-std::vector<Job> make_jobs(const AttentionArgs& a, int64_t tile_rows, bool by_segment) {
-  std::vector<Job> jobs;
-  for (int64_t kv_head = 0; kv_head < a.cache.kv_heads; ++kv_head) {
-    for (int64_t s = 0; s < a.sequences; ++s) {
-      const int64_t rows =
-          (a.cu_seqlens_q[s + 1] - a.cu_seqlens_q[s]) * (a.heads / a.cache.kv_heads);
-      if (rows == 0) continue;
-      const Job whole{s, kv_head, 0, rows, {}};
-      const Span keys =
-          Span{query_of(a, whole, 0).sees.begin, query_of(a, whole, rows - 1).sees.end}.widened_to(
-              kSegment);
-      const int32_t length = by_segment ? kSegment : keys.end - keys.begin;
-      // Fewer queries in a job, where full jobs would leave threads without any.
-      const int64_t pieces = a.cache.kv_heads * a.sequences * ((keys.end - keys.begin) / length);
-      int64_t size =
-          std::clamp<int64_t>(rows / ceil_div(num_threads(), pieces), 1, kTilesPerJob * tile_rows);
-      if (size > tile_rows && size < rows) size -= size % tile_rows;
-      for (int64_t first = 0; first < rows; first += size) {
-        for (int32_t at = keys.begin; at < keys.end; at += length) {
-          jobs.push_back({s, kv_head, first, std::min(size, rows - first), {at, at + length}});
-        }
-      }
-    }
-  }
-  return jobs;
 }
 
 // With few queries and many threads, each segment is a job, and a second pass merges them.
