@@ -143,6 +143,11 @@ def test_sessions_expire_and_answer_as_the_vllm_container_does(tiny_llama):
         assert "has expired" in wait_for(refusal)
 
 
+def test_a_wrapping_handler_says_how_to_get_sessions(folder):
+    with Server(model_folder(folder, handler=HANDLER)) as server:
+        assert "option.enable_stateful_sessions=true" in server.post(NEW).json()["error"]
+
+
 OWN_SESSIONS = """
     import os
     from djl_python import Output, SessionManager

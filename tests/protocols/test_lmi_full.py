@@ -119,7 +119,6 @@ def test_max_length_counts_the_prompt(server, oracle):
         ({"inputs": "a", "parameters": {"num_beams": 2}}, "beam search is not supported"),
         ({"inputs": "a", "parameters": {"max_length": 1}}, "leaves none"),
         ({"inputs": "a", "adapters": "x"}, "LoRA is not enabled"),
-        ({"requestType": "NEW_SESSION"}, "Stateful sessions are not supported"),
         ({"messages": []}, "messages should have at least 1 item"),
     ],
 )

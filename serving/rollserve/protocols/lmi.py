@@ -45,9 +45,9 @@ class LmiHandler(InputsHandler):
     api = "lmi"
 
     def parse(self, body: dict[str, Any]) -> None:
-        if "requestType" in body and "inputs" not in body:
+        if body.keys() == {"requestType"}:  # the front has left it to the user's `handle`
             raise RequestError(
-                "Stateful sessions are not supported. Send the whole prompt each time"
+                "This handler opens no sessions. Set option.enable_stateful_sessions=true"
             )
         parsed = LmiBody.parse(body)
         self.parameters = parameters = self.checked_parameters(body, parsed.parameters)
