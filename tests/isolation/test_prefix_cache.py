@@ -44,7 +44,7 @@ HANDLER = """
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
     folder = chatty_folder(model, tmp_path_factory.mktemp("salted"))
-    with Server(model_folder(folder, "", HANDLER)) as server:
+    with Server(model_folder(folder, "option.enable_stateful_sessions=true", HANDLER)) as server:
         yield server
 
 
