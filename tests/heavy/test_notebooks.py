@@ -137,7 +137,8 @@ def test_replay(execute, aws, tiny_llama, tmp_path, endpoint):
     *_, before, after = execute(read("5-replay"), MODEL=folder, ENDPOINT=endpoint)
     assert "Set this, and replay again:\n  option.reply_profile=dynamic\n" in before
     assert "8 compared in full" in after
-    assert after.endswith("No differences.\n\nExit status: 0\n")
+    verdict = "No differences. 1 call could be compared by shape only."
+    assert after.endswith(f"{verdict}\n\nExit status: 0\n")
     if endpoint:
         name = aws.sagemaker.describe_endpoint(EndpointName="lmi")["EndpointConfigName"]
         config = aws.sagemaker.describe_endpoint_config(EndpointConfigName=name)

@@ -162,9 +162,11 @@ class ControlPlane:
         return self._describe("config", request["EndpointConfigName"], by_moto)
 
     def delete_endpoint_config(self, backend, request, by_moto):
-        # AWS only warns against this, but no test should pass that does it.
+        # AWS only warns against this, and its SDK's version 2 does it. `deploy` must not.
+        name = request["EndpointConfigName"]
         in_use = [endpoint.endpoint_config_name for endpoint in backend.endpoints.values()]
-        _require(request["EndpointConfigName"] not in in_use, "An endpoint uses this config.")
+        tags = backend.endpoint_configs[name].tags if name in in_use else []
+        _require("created-by" not in (tag["Key"] for tag in tags), "An endpoint uses this config.")
         return by_moto()
 
     def _start(self, backend, endpoint):
