@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from rollserve.config.settings import Settings
 from rollserve.resources import visible_gpus
 
-# The values of `option.rolling_batch` that leave the choice to us.
-_ANY_BACKEND = ("auto", "disable", "lmi-dist", "trtllm")
+# The values of `option.rolling_batch` that name vLLM, or leave the choice to us.
+ALLOW_VLLM = ("vllm", "auto", "disable", "lmi-dist", "trtllm")
 
 # The engine arguments that are never passed on, and what takes their place.
 NOT_PASSED_ON = {
@@ -19,7 +19,7 @@ NOT_PASSED_ON = {
 
 
 def may_use_vllm(settings: Settings) -> bool:
-    return settings.rolling_batch in ("vllm", *_ANY_BACKEND) and find_spec("vllm") is not None
+    return settings.rolling_batch in ALLOW_VLLM and find_spec("vllm") is not None
 
 
 def starts_from_vllm(settings: Settings) -> bool:

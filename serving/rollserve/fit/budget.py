@@ -12,6 +12,7 @@ from rollserve.config.settings import (
     MAX_GPU_UTILIZATION,
     Settings,
 )
+from rollserve.config.vllm import ALLOW_VLLM
 from rollserve.fit.cache import CacheCost, trained_length
 from rollserve.fit.instances import Instance
 from rollserve.fit.model import Model
@@ -30,7 +31,6 @@ _CARD_TOLERANCE = 1.02  # a driver may report a little more than EC2 does
 _ECC_BYTES = {"T4": _GIB}  # which EC2 counts in a card's memory, and its driver does not
 
 _REPORTED_LENGTHS = (1024, 4096, 32768)
-_VLLM_MAY_SERVE = ("auto", "vllm", "disable", "lmi-dist", "trtllm")
 
 
 class Budget:
@@ -87,7 +87,7 @@ class Budget:
         if is_native and asked != "vllm" and (asked == "native" or self._settings.bits):
             return "native"
         is_declined = model.is_gguf or model.config.get("is_encoder_decoder") or not model.generates
-        return "vllm" if asked in _VLLM_MAY_SERVE and not is_declined else "transformers"
+        return "vllm" if asked in ALLOW_VLLM and not is_declined else "transformers"
 
     def _place_ranks(self, fit: Fit) -> None:
         settings, gpus, spec = self._settings, self._instance.gpus, self._model.spec

@@ -53,16 +53,13 @@ def output_formatter(function: Formatter | None = None, *, routes: Collection[st
 
 def init_handler(function: Formatter) -> Formatter:
     """Registers the function that returns a predictive model, given the model folder."""
-    return _register("init", function)
+    model_handlers["init"] = function
+    return function
 
 
 def prediction_handler(function: Formatter) -> Formatter:
     """Registers the function that is given the features and that model, and predicts."""
-    return _register("prediction", function)
-
-
-def _register(kind: Literal["init", "prediction"], function: Formatter) -> Formatter:
-    model_handlers[kind] = function
+    model_handlers["prediction"] = function
     return function
 
 
