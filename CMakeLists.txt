@@ -64,7 +64,7 @@ endif()
 add_kernels(baseline)  # SSE2 on x86-64, NEON on Arm
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
-  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mprfchw)
   add_kernels(avx512 ${avx512})
   add_kernels(avx512_vnni ${avx512} -mavx512vnni)
   add_kernels(avx512_bf16 ${avx512} -mavx512vnni -mavx512bf16)

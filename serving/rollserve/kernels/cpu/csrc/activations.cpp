@@ -26,6 +26,7 @@ ALWAYS_INLINE float largest_lane(Ints magnitudes) {
 bool read_row(const float* x, const Panels& weight, int64_t slabs, Vec* out) {
   // Times the mean magnitude. On SmolLM2-1.7B one row in 600 passes it, and 2,000 misses some.
   constexpr float kMassive = 600;
+  constexpr int kAhead = 1024;  // values. A prompt's rows come from other cores' caches
   const Quantization& q = weight.quantization;
   int64_t length = weight.depth;
   if (q.inputs) {
@@ -40,6 +41,7 @@ bool read_row(const float* x, const Panels& weight, int64_t slabs, Vec* out) {
     Vec slab[kSlabVectors];
     UNROLL for (int v = 0; v < kSlabVectors; ++v) {
       const int64_t k = first + v * kLanes;
+      prefetch(x + k + kAhead);
       slab[v] = load_first(x + k, length - k);
       top = larger(magnitude(slab[v]), top);
       totals[v % 2] += (Vec)magnitude(slab[v]);
@@ -67,7 +69,6 @@ void round_to_integers(const Vec* values, const Quantization& q, const Activatio
   const RoundedRows rows = x.rows;
   char* row = rows.row(number);
   GroupScale* scales = x.scales(number);
-  typedef Level Levels __attribute__((vector_size(sizeof(Level) * kLanes)));
   // A group's dot product with levels of up to 255 has to fit in 32 bits.
   const float top_level =
       sizeof(Level) == 1 ? 127 : std::min<int64_t>(32767, (1 << 23) / q.group - 1);
@@ -83,7 +84,7 @@ void round_to_integers(const Vec* values, const Quantization& q, const Activatio
       Bits levels = (Bits)fma(values[i], factor, splat(kRounder)) - (Bits)splat(kRounder);
       totals += levels;
       if (sizeof(Level) == 2) levels = evens_first(levels);
-      store(place<Level>(rows, row, i), __builtin_convertvector((Ints)levels, Levels));
+      store_narrowed<Level>(place<Level>(rows, row, i), (Ints)levels);
     }
     const uint32_t total = reduce(totals, std::plus<>());
     // The scale is NaN if a value was not finite, so that this reaches the output.

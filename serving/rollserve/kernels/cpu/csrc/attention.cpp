@@ -122,16 +122,17 @@ struct QueryRows {
   int64_t count;
 };
 
-// Merges a sequence's keys in `wanted`, which is whole segments, into the rows' softmaxes.
+// Merges keys into the rows' softmaxes, segment by segment. `next` is what the thread reads after.
 template <class Products>
-ALWAYS_INLINE void add_keys(const AttentionArgs& a, int64_t sequence, int64_t kv_head, Span wanted,
+ALWAYS_INLINE void add_keys(const AttentionArgs& a, const Reading& reading, const Reading& next,
                             const QueryRows& own, float* segment_mixed) {
   const int64_t dim = a.cache.dim;
   const Split tiles(own.count, Products::kRows);
-  const Span keys = wanted & Span{own.queries[0].sees.begin, own.queries[own.count - 1].sees.end};
-  const Pages pages{a.cache, a.block_tables + sequence * a.max_blocks, kv_head, keys.end - 1};
+  const auto& [pages, keys] = reading;
   Products::prepare(tiles.length);
   for (int32_t at = keys.widened_to(kSegment).begin; at < keys.end; at += kSegment) {
+    const Reading rest{pages, {at + kSegment, keys.end}};
+    Prefetcher ahead({pages, keys & Span{at, at + kSegment}}, rest.keys.empty() ? next : rest);
     for (int64_t t = 0; t < tiles.count; ++t) {
       const int64_t first = tiles.start(t), rows = tiles.size(t);
       const Query* tile = own.queries + first;
@@ -139,12 +140,12 @@ ALWAYS_INLINE void add_keys(const AttentionArgs& a, int64_t sequence, int64_t kv
       if (span.empty()) continue;
       alignas(kCacheLine) Scores scores[Products::kRows];
       Softmax softmaxes[Products::kRows];
-      Products::score(pages, own.vectors + first * dim, rows, span, t == 0, scores);
+      Products::score(pages, own.vectors + first * dim, rows, span, ahead, scores);
       for (int64_t r = 0; r < rows; ++r) {
         softmaxes[r] =
             softmax<Products::kPerWord>(a, tile[r], span.widened_to(kMaskedTo), scores[r]);
       }
-      Products::mix(pages, scores, rows, span, segment_mixed);
+      Products::mix(pages, scores, rows, span, ahead, segment_mixed);
       for (int64_t r = 0; r < rows; ++r) {
         if ((span & tile[r].sees).empty()) continue;
         merge(own.so_far[first + r], own.mixed + (first + r) * dim, softmaxes[r],
@@ -156,7 +157,8 @@ ALWAYS_INLINE void add_keys(const AttentionArgs& a, int64_t sequence, int64_t kv
 
 // Computes each query's softmax over the job's keys, and calls done(query, softmax, mixed values).
 template <class Products, class Done>
-void attend(const AttentionArgs& a, const Job& job, Done done) {
+void attend(const AttentionArgs& a, const std::vector<Job>& jobs, size_t number, Done done) {
+  const Job& job = jobs[number];
   constexpr int kMaxRows = kTilesPerJob * Products::kRows;
   // With room for the last tile to be a full one, which AMX reads whole.
   const int64_t dim = a.cache.dim, size = (job.count + Products::kRows) * dim;
@@ -174,16 +176,14 @@ void attend(const AttentionArgs& a, const Job& job, Done done) {
     read_query<Products::kPerWord>(a, queries[r], vectors + r * dim);
   }
 
-  // All rows take the shared keys together. Then each sequence's take its own.
-  const int64_t each = job.shared ? a.heads / a.cache.kv_heads : job.count;
-  if (job.shared) {
-    add_keys<Products>(a, job.sequence, job.kv_head, {0, job.shared},
-                       {queries, vectors, so_far.data(), mixed, job.count}, segment_mixed);
-  }
-  for (int64_t first = 0, sequence = job.sequence; first < job.count; first += each, ++sequence) {
+  // A thread mostly takes jobs in order.
+  const Job& next_job = jobs[std::min(number + 1, jobs.size() - 1)];
+  for (int64_t index = 0, parts = count_parts(a, job); index < parts; ++index) {
+    const auto [first, count, reading] = part_of(a, job, index);
+    const Part next = index + 1 < parts ? part_of(a, job, index + 1) : part_of(a, next_job, 0);
     const QueryRows rows{queries + first, vectors + first * dim, so_far.data() + first,
-                         mixed + first * dim, each};
-    add_keys<Products>(a, sequence, job.kv_head, job.keys, rows, segment_mixed);
+                         mixed + first * dim, count};
+    add_keys<Products>(a, reading, next.reading, rows, segment_mixed);
   }
   for (int64_t r = 0; r < job.count; ++r) done(queries[r], so_far[r], mixed + r * dim);
 }
@@ -198,7 +198,7 @@ void attend_by_segment(const AttentionArgs& a, int64_t num_queries) {
   float* mixes = mixed_scratch.reserve<float>(num_queries * segments * dim);
   parallel_for(jobs.size(), [&](int64_t j) {
     attend<Products>(
-        a, jobs[j], [&](const Query& query, const Softmax& softmax, const float* mixed) {
+        a, jobs, j, [&](const Query& query, const Softmax& softmax, const float* mixed) {
           const int64_t at =
               (query.token * a.heads + query.head) * segments + jobs[j].keys.begin / kSegment;
           softmaxes[at] = softmax;
@@ -224,7 +224,7 @@ void attend_all(const AttentionArgs& a) {
   }
   const std::vector<Job> jobs = make_jobs(a, Products::kRows, false);
   parallel_for(jobs.size(), [&](int64_t j) {
-    attend<Products>(a, jobs[j], [&](const auto&... result) { write_output(a, result...); });
+    attend<Products>(a, jobs, j, [&](const auto&... result) { write_output(a, result...); });
   });
 }
 

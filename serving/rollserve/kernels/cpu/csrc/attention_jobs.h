@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "attention_products.h"
+#include "attention_pages.h"
 #include "pool.h"
 
 namespace rollserve {
@@ -36,6 +36,27 @@ inline Query query_of(const AttentionArgs& a, const Job& job, int64_t row) {
   const int64_t group = a.heads / a.cache.kv_heads, number = job.first + row;
   return query_at(a, a.cu_seqlens_q[job.sequence] + number / group,
                   job.kv_head * group + number % group);
+}
+
+// A job is read in parts: the keys that all its queries share, if any, and then each sequence's
+// own.
+struct Part {
+  int64_t first, count;  // of the job's queries
+  Reading reading;
+};
+
+inline int64_t count_parts(const AttentionArgs& a, const Job& job) {
+  return job.shared ? 1 + job.count / (a.heads / a.cache.kv_heads) : 1;
+}
+
+inline Part part_of(const AttentionArgs& a, const Job& job, int64_t index) {
+  const int64_t group = a.heads / a.cache.kv_heads, member = std::max<int64_t>(0, index - 1);
+  const int64_t first = member * group, count = index ? group : job.count;
+  const Span wanted = job.shared && !index ? Span{0, job.shared} : job.keys;
+  const Span keys = wanted & Span{query_of(a, job, first).sees.begin,
+                                  query_of(a, job, first + count - 1).sees.end};
+  const int32_t* block_table = a.block_tables + (job.sequence + member) * a.max_blocks;
+  return {first, count, {{a.cache, block_table, job.kv_head, keys.end - 1}, keys}};
 }
 
 // Returns the position up to which two decoding sequences have the same pages, in whole segments.

@@ -2,41 +2,14 @@
 #pragma once
 
 #include "amx.h"
+#include "attention_pages.h"
 #include "dot.h"
-#include "kernels.h"
 
 namespace rollserve {
 
-constexpr int kSegment = 256;  // keys that have a softmax of their own
 constexpr int kTileVecs = kRegisters / 8, kTileKeys = kTileVecs * kLanes;
 static_assert(kBlockSize % kLanes == 0, "a vector of keys must lie within one block");
 static_assert(kSegment % kTileKeys == 0 && kSegment % kBlockSize == 0);
-
-// Positions [begin, end).
-struct Span {
-  int32_t begin, end;
-
-  bool empty() const { return begin >= end; }
-  Span operator&(Span other) const {
-    return {std::max(begin, other.begin), std::min(end, other.end)};
-  }
-  Span widened_to(int32_t multiple) const {
-    return {begin / multiple * multiple, int32_t(round_up(end, multiple))};
-  }
-};
-
-// One sequence's cache for one KV head.
-struct Pages {
-  const Cache& cache;
-  const int32_t* block_table;
-  int64_t kv_head;
-  int32_t last;  // the last position that has a page. Past it, any page that we own will do
-
-  const Word* keys(int32_t position) const {
-    return cache.keys(block_table[std::min(position, last) / kBlockSize], kv_head);
-  }
-  const Word* values(int32_t position) const { return keys(position) + cache.half_page(); }
-};
 
 // A query's scores in one segment, by position % kSegment. The softmax replaces them with its
 // weights, which in bf16 fill only the first half.
@@ -45,7 +18,6 @@ using Scores = float[kSegment];
 // A kind of products has these, for up to kRows queries whose words are `cache.dim` apart:
 //
 //   score  scores[r][position] = queries[r] . key, for the whole tiles of keys that cover `span`.
-//          The first to come to a segment finds it `cold`, and prefetches for the others.
 //   mix    out[r] = the sum of weights[r][position] * value, over the words that cover `span`.
 template <class Dot>
 struct VectorProducts {
@@ -53,19 +25,20 @@ struct VectorProducts {
 
   static void prepare(int64_t) {}
 
-  static void score(const Pages& pages, const Word* queries, int64_t rows, Span span, bool cold,
-                    Scores* scores) {
+  static void score(const Pages& pages, const Word* queries, int64_t rows, Span span,
+                    Prefetcher& ahead, Scores* scores) {
     with_constant<kRows>(rows, [&](auto rows) {
-      score_rows<decltype(rows)::value>(pages, queries, span, cold, scores);
+      score_rows<decltype(rows)::value>(pages, queries, span, ahead, scores);
     });
   }
 
-  static void mix(const Pages& pages, const Scores* weights, int64_t rows, Span span, float* out) {
+  static void mix(const Pages& pages, const Scores* weights, int64_t rows, Span span,
+                  Prefetcher& ahead, float* out) {
     with_constant<kRows>(rows, [&](auto rows) {
       for (int64_t d = 0; d < pages.cache.dim; d += kTileKeys) {
         with_constant<kTileVecs>((pages.cache.dim - d) / kLanes, [&](auto vecs) {
           mix_columns<decltype(rows)::value, decltype(vecs)::value>(
-              pages, weights, span.widened_to(kPerWord), d, out);
+              pages, weights, span.widened_to(kPerWord), d, ahead, out);
         });
       }
     });
@@ -73,26 +46,19 @@ struct VectorProducts {
 
  private:
   template <int Rows>
-  static void score_rows(const Pages& pages, const Word* queries, Span span, bool cold,
+  static void score_rows(const Pages& pages, const Word* queries, Span span, Prefetcher& ahead,
                          Scores* scores) {
     const int64_t dim = pages.cache.dim;
     for (int32_t at = span.widened_to(kTileKeys).begin; at < span.end; at += kTileKeys) {
-      const Word *keys[kTileVecs], *coming[kTileVecs], *values[kTileVecs];
+      const Word* keys[kTileVecs];
       UNROLL for (int v = 0; v < kTileVecs; ++v) {
         const int32_t position = at + v * kLanes;
         keys[v] = pages.keys(position) + position % kBlockSize;
-        coming[v] = pages.keys(position + std::max(kTileKeys, kBlockSize));
-        values[v] = pages.values(position);
       }
       Vec sums[Rows][kTileVecs] = {};
       tile<Dot>(sums, queries, dim, dim / kPerWord, [&](int64_t d, Bits* k) {
-        UNROLL for (int v = 0; v < kTileVecs; ++v) {
-          k[v] = load<Bits>(keys[v] + d * kBlockSize);
-          if (cold && v * kLanes % kBlockSize == 0) {
-            prefetch(coming[v] + d * kBlockSize);
-            prefetch(values[v] + d * kBlockSize);
-          }
-        }
+        ahead.advance(kTileVecs);
+        UNROLL for (int v = 0; v < kTileVecs; ++v) k[v] = load<Bits>(keys[v] + d * kBlockSize);
       });
       UNROLL for (int r = 0; r < Rows; ++r) {
         UNROLL for (int v = 0; v < kTileVecs; ++v) {
@@ -104,7 +70,7 @@ struct VectorProducts {
 
   template <int Rows, int Vecs>
   static void mix_columns(const Pages& pages, const Scores* weights, Span span, int64_t d,
-                          float* out) {
+                          Prefetcher& ahead, float* out) {
     const int64_t dim = pages.cache.dim;
     Vec sums[Rows][Vecs] = {};
     for (int32_t at = span.begin, count; at < span.end; at += count) {
@@ -112,6 +78,7 @@ struct VectorProducts {
       const Word* values = pages.values(at) + at % kBlockSize / kPerWord * dim + d;
       const Word* words = reinterpret_cast<const Word*>(weights) + at % kSegment / kPerWord;
       tile<Dot>(sums, words, kSegment, count / kPerWord, [&](int64_t t, Bits* value) {
+        ahead.advance(Vecs);
         UNROLL for (int v = 0; v < Vecs; ++v) value[v] = load<Bits>(values + t * dim + v * kLanes);
       });
     }
@@ -129,27 +96,21 @@ struct AmxProducts {
 
   static void prepare(int64_t rows) { amx::configure(rows, kWords); }
 
-  static void score(const Pages& pages, const Word* queries, int64_t, Span span, bool cold,
+  static void score(const Pages& pages, const Word* queries, int64_t, Span span, Prefetcher& ahead,
                     Scores* scores) {
     const int64_t dim = pages.cache.dim;
     for (int32_t at = span.widened_to(kTileKeys).begin; at < span.end; at += kTileKeys) {
-      const Word *keys[kTileVecs], *coming[kTileVecs];
+      const Word* keys[kTileVecs];
       for (int v = 0; v < kTileVecs; ++v) {
         keys[v] = pages.keys(at + v * kBlockSize);
-        coming[v] = pages.keys(at + v * kBlockSize + kTileKeys);
       }
       amx::for_tiles<kTileVecs>([](auto v) { amx::zero<decltype(v)::value>(); });
       for (int64_t word = 0; word < dim / kPerWord; word += kWords) {
         amx::load<amx::kA0>(queries + word, dim * sizeof(Word));
         amx::for_tiles<kTileVecs>([&](auto v) {
+          ahead.advance(kWords);
           add<decltype(v)::value>(keys[v] + word * kBlockSize, kBlockSize * sizeof(Word));
         });
-        for (int64_t line = word; cold && line < word + kWords; ++line) {
-          UNROLL for (int v = 0; v < kTileVecs; ++v) {
-            prefetch(coming[v] + line * kBlockSize);
-            prefetch(keys[v] + pages.cache.half_page() + line * kBlockSize);
-          }
-        }
       }
       amx::for_tiles<kTileVecs>([&](auto v) {
         amx::store<decltype(v)::value>(*scores + at % kSegment + v * kLanes, sizeof(Scores));
@@ -157,7 +118,8 @@ struct AmxProducts {
     }
   }
 
-  static void mix(const Pages& pages, const Scores* weights, int64_t, Span span, float* out) {
+  static void mix(const Pages& pages, const Scores* weights, int64_t, Span span, Prefetcher& ahead,
+                  float* out) {
     const int64_t dim = pages.cache.dim, stride = dim * sizeof(Word);
     for (int64_t d = 0; d < dim; d += kTileKeys) {
       with_constant<kTileVecs>((dim - d) / kLanes, [&](auto vecs) {
@@ -166,8 +128,10 @@ struct AmxProducts {
         for (int32_t at = span.widened_to(kBlockSize).begin; at < span.end; at += kBlockSize) {
           const Word* values = pages.values(at) + d;
           amx::load<amx::kA0>(*weights + at % kSegment / kPerWord, sizeof(Scores));
-          amx::for_tiles<kVecs>(
-              [&](auto v) { add<decltype(v)::value>(values + v * kLanes, stride); });
+          amx::for_tiles<kVecs>([&](auto v) {
+            ahead.advance(kWords);
+            add<decltype(v)::value>(values + v * kLanes, stride);
+          });
         }
         amx::for_tiles<kVecs>(
             [&](auto v) { amx::store<decltype(v)::value>(out + d + v * kLanes, stride); });

@@ -50,6 +50,17 @@ inline void epilogue(const LinearArgs& a, int64_t row, int64_t panel, Vec first,
   put(panel * kPanelWidth + kLanes, activate(second, a.activation));
 }
 
+// Fetches what the epilogue will write and read, which the other cores' caches often hold.
+inline void prefetch_outputs(const LinearArgs& a, int64_t row, int64_t rows, int64_t panel) {
+  const int64_t count = a.gated ? kLanes : kPanelWidth;
+  for (int64_t at = row * a.width + panel * count; rows > 0; --rows, at += a.width) {
+    for (int64_t i = at; i < at + count; i += kCacheLine / sizeof(float)) {
+      prefetch_to_write(a.out + i);
+      if (a.residual) prefetch(a.residual + i);
+    }
+  }
+}
+
 // Where a tile prefetches: `ahead` bytes past a panel's start, and then 1 / `among` of a byte more
 // for each that it reads.
 struct Prefetch {
@@ -96,9 +107,12 @@ void multiply_all(const LinearArgs& a, const Multiply& multiply) {
   parallel_for(blocks.count * panels, [&](int64_t job) {
     const int64_t first = blocks.start(job / panels), count = blocks.size(job / panels);
     for (int64_t t = 0; t < count; ++t) {
-      // Only the first tile waits for memory, so each fetches its share of the next panel.
-      const int64_t ahead = kOneStream && count == 1 ? kPrefetchAhead : bytes + t * bytes / count;
+      // Only the first tile waits for memory, so each fetches its share of the next panel. One
+      // stream leads by no more than it must, since two long panels would overflow L2.
+      const int64_t lead = kOneStream ? kPrefetchAhead + bytes - bytes / count : bytes;
+      const int64_t ahead = lead + t * bytes / count;
       const Prefetch share{ahead, count, t == 0};
+      prefetch_outputs(a, tiles.start(first + t), tiles.size(first + t), base + job % panels);
       with_constant<kTileRows>(tiles.size(first + t), [&](auto rows) {
         multiply(rows, std::integral_constant<int, 1>{}, tiles.start(first + t),
                  base + job % panels, share);

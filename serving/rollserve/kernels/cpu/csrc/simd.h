@@ -77,6 +77,10 @@ ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b, if either i
 
 ALWAYS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // into L2
 
+ALWAYS_INLINE void prefetch_to_l1(const void* address) { __builtin_prefetch(address, 0, 3); }
+
+ALWAYS_INLINE void prefetch_to_write(const void* address) { __builtin_prefetch(address, 1, 3); }
+
 ALWAYS_INLINE Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(numbers);
@@ -125,6 +129,18 @@ ALWAYS_INLINE Ints load_widened(const void* from) {
 #else
   typedef T Narrow __attribute__((vector_size(sizeof(T) * kLanes)));
   return __builtin_convertvector(load<Narrow>(from), Ints);
+#endif
+}
+
+// Stores each lane's low 8 or 16 bits. With AVX-512, GCC would narrow them one by one.
+template <class T>
+ALWAYS_INLINE void store_narrowed(void* to, Ints values) {
+#if defined(__AVX512F__)
+  if (sizeof(T) == 1) return store(to, _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)values));
+  store(to, _mm512_maskz_cvtepi32_epi16(0xffff, (__m512i)values));
+#else
+  typedef T Narrow __attribute__((vector_size(sizeof(T) * kLanes)));
+  store(to, __builtin_convertvector(values, Narrow));
 #endif
 }
 
