@@ -53,12 +53,22 @@ def test_products_and_lookups_are_bit_identical(ops, rows, width, depth, gated, 
         assert torch.equal(found.view(torch.int32), affine.weight.float().view(torch.int32))
 
 
-def test_trained_weights_shrink_by_a_fifth_and_arbitrary_bits_stay_as_they_are(ops):
+def test_trained_weights_shrink_by_nearly_a_quarter_and_arbitrary_bits_stay_as_they_are(ops):
     torch.manual_seed(0)
     weight = weights(160, 2048)
-    assert pack_compressed([weight], ops.kernels, ops.arena).nbytes < 0.8 * weight.nbytes
+    assert pack_compressed([weight], ops.kernels, ops.arena).nbytes < 0.76 * weight.nbytes
     noise = torch.randint(-(2**15), 2**15, weight.shape).short().view(torch.bfloat16)
     assert pack_compressed([noise], ops.kernels, ops.arena) is None
+
+
+def test_every_weight_of_a_group_may_need_an_escape(ops):
+    torch.manual_seed(0)
+    weight = weights(32, 2048)
+    for first in (0, 4, 2044):  # neighbouring groups, and the last
+        weight[:, first : first + 4] = torch.logspace(5, 30, 128).view(32, 4)
+    assert pack_compressed([weight], ops.kernels, ops.arena) is not None
+    found = ops.tensor(ops.linear(Affine(weight)).embed(torch.arange(32, dtype=torch.int32)))
+    assert torch.equal(found.view(torch.int32), weight.float().view(torch.int32))
 
 
 def test_a_panel_that_is_too_small_is_an_error(ops):

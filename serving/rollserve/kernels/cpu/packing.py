@@ -10,7 +10,7 @@ from torch.nn import functional
 from rollserve.kernels.cpu.arena import Arena
 
 _BF16_SLAB = 32  # as in kernels.h
-_MOST_COMPRESSED = 0.9  # of the plain size
+_MOST_COMPRESSED = 0.8  # of the plain size. A larger panel has so many escapes that it is slow
 
 
 def count_panels(parts: Sequence[Sized], lanes: int) -> int:

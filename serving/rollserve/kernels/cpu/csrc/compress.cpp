@@ -35,27 +35,30 @@ Header header_of(const uint8_t* plain, int64_t groups) {
   return load<Header>(bytes);
 }
 
-// Calls put(its number, the group, its escape or null) for each of a panel's groups.
-template <class Put>
-void encode(const uint8_t* plain, int64_t groups, const Header& header, Put put) {
+// Calls put_group(its number, the group) for each of a panel's groups, and put_escape(escape).
+template <class PutGroup, class PutEscape>
+void encode(const uint8_t* plain, int64_t groups, const Header& header, PutGroup put_group,
+            PutEscape put_escape) {
   for (int32_t number = 0; number < groups; ++number, plain += kPlainBytes) {
     Group group{};
-    Escape escape{number, {}};
-    bool is_coded = true;
     for (int pair = 0; pair < 2; ++pair) {
       const Bits first = load<Bits>(plain + 2 * pair * kVecBytes);
       const Bits second = load<Bits>(plain + (2 * pair + 1) * kVecBytes);
       const Octets high = low_bytes(first >> 8, second >> 8);
       group.low[pair] = low_bytes(first, second);
-      store(escape.high[pair], high);
       Octets codes{};
       UNROLL for (int code = 1; code < 16; ++code) {
         codes = high == header.table[code] ? uint8_t(code) + Octets{} : codes;
       }
       group.codes |= (Octets)((Bits)codes << 4 * pair);
-      is_coded &= are_equal(look_up(header, codes), high);
+      const Octets decoded = look_up(header, codes);
+      if (are_equal(decoded, high)) continue;
+      for (int i = 0; i < kVecBytes; ++i) {
+        if (decoded[i] != high[i])
+          put_escape(Escape{number, uint8_t(pair * kVecBytes + i), high[i]});
+      }
     }
-    put(number, group, is_coded ? nullptr : &escape);
+    put_group(number, group);
   }
 }
 
@@ -66,9 +69,8 @@ int64_t compressed_panel_bytes(const Panels& plain) {
   std::vector<int64_t> escapes(plain.count);
   parallel_for(plain.count, [&](int64_t panel) {
     const auto* from = reinterpret_cast<const uint8_t*>(panel_start(plain, panel));
-    encode(from, groups, header_of(from, groups), [&](int32_t, const Group&, const Escape* escape) {
-      if (escape) ++escapes[panel];
-    });
+    const auto count = [&](Escape) { ++escapes[panel]; };
+    encode(from, groups, header_of(from, groups), [](int32_t, const Group&) {}, count);
   });
   const int64_t most = *std::max_element(escapes.begin(), escapes.end());
   const int64_t before = sizeof(Header) + most * sizeof(Escape) + sizeof(int32_t);
@@ -83,13 +85,14 @@ void compress(const Panels& plain, char* out, int64_t panel_bytes) {
     char* const first_group = to + panel_bytes - groups * sizeof(Group);
     const Header header = header_of(from, groups);
     store(std::exchange(to, to + sizeof header), header);
-    encode(from, groups, header, [&](int32_t number, const Group& group, const Escape* escape) {
+    const auto put_group = [&](int32_t number, const Group& group) {
       store(first_group + number * sizeof(Group), group);
-      if (!escape) return;
+    };
+    encode(from, groups, header, put_group, [&](Escape escape) {
       if (first_group - to < int64_t(sizeof(Escape) + sizeof(int32_t))) {
         throw std::invalid_argument("a panel has no room for its escapes");
       }
-      store(std::exchange(to, to + sizeof(Escape)), *escape);
+      store(std::exchange(to, to + sizeof(Escape)), escape);
     });
     store(to, int32_t{-1});
   });

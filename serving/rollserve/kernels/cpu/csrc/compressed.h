@@ -28,10 +28,11 @@ struct Group {
   Octets codes;   // the first pair's in each byte's low half
 };
 
-// The high bytes of a group that has one which is not in the table.
+// A high byte that is not in the table. About one group in 50 has one.
 struct Escape {
   int32_t group;  // -1 ends the list
-  uint8_t high[2][kVecBytes];
+  uint8_t index;  // in the group's [2 pairs of depths, kVecBytes]
+  uint8_t high;
 };
 
 // A panel is its table, then its escapes in order, and at its end its groups.
@@ -63,14 +64,17 @@ class Reader {
   }
 
   ALWAYS_INLINE void high_bytes(int32_t group, Octets (&high)[2]) {
-    if (__builtin_expect(escape_->group == group, 0)) {
-      UNROLL for (int pair = 0; pair < 2; ++pair) high[pair] = load<Octets>(escape_->high[pair]);
-      ++escape_;
-      return;
-    }
     const Octets codes = load<Octets>(&groups_[group].codes);
     high[0] = look_up(*header_, codes & 15);
     high[1] = look_up(*header_, (Octets)((Bits)codes >> 4) & 15);
+    for (; __builtin_expect(escape_->group == group, 0); ++escape_) {
+      UNROLL for (int pair = 0; pair < 2; ++pair) {
+        // Made here, so that it takes no register from the loop around.
+        const Octets indices = (Octets)(pinned(lane_numbers()) * 0x04040404 + 0x03020100);
+        const uint8_t index = escape_->index - pair * kVecBytes;
+        high[pair] = indices == index ? escape_->high + Octets{} : high[pair];
+      }
+    }
   }
 
   // Gives a pair of depths as plain bf16 panels have it.
