@@ -274,7 +274,8 @@ bench-overhead: $(INSTALLED) .venv-released/installed ## Measure what a token co
 RACE = $(BIN)/python -m benchmarks.speed --write --short
 bench: bench-overhead bench-vllm ## Install the peers, measure everything, and update docs/performance.md
 	$(RACE) --only '^(?!.*(generate|scheduler))'
-	$(RACE) --only '^(?!.*(generate|scheduler))' --at-once 3 HuggingFaceTB/SmolLM2-1.7B-Instruct
+	$(RACE) --only '^(?!.*(generate|scheduler))' --at-once 3 --repeats 5 \
+	  HuggingFaceTB/SmolLM2-1.7B-Instruct
 	$(RACE) --only '^(?!.*(generate|scheduler|int4|q4))' --at-once 3 --workload single \
 	  --workload crowd --workload prefill ibm-granite/granite-3.1-1b-a400m-instruct
 	$(BIN)/python -m benchmarks.hybrid --write

@@ -1,5 +1,6 @@
 """The most that this machine could do with a model, from how fast it reads and multiplies."""
 
+import ctypes
 import json
 import subprocess
 import timeit
@@ -11,30 +12,27 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks.servers import Model
+from benchmarks.servers import Measure, Model
 from rollserve.backends.native.bit_widths import head_bits
 from rollserve.bench.workloads import Workload
-from rollserve.kernels.base import Affine, on_tensors
 from rollserve.kernels.cpu import instruction_sets
+from rollserve.kernels.cpu.arena import huge_pages
 from rollserve.kernels.cpu.ops import CpuOps
 from rollserve.kernels.quantize import bytes_per_weight
 from rollserve.resources import granted_cores
 
 _HERE = Path(__file__).parent
 _CSRC = _HERE.parent / "serving/rollserve/kernels/cpu/csrc"
-# bf16 weights take 77.5% of their size where the kernels compress them.
+# bf16 weights take 75.3% of their size where the kernels compress them.
 _IS_COMPRESSED = CpuOps(instruction_sets()[0], 1).kernels.COMPRESSES_BF16
-_BYTES_PER_WEIGHT = {16: 1.55 if _IS_COMPRESSED else 2, 8: 1, 4: 4.8 / 8}
+_BYTES_PER_WEIGHT = {16: 1.506 if _IS_COMPRESSED else 2, 8: 1, 4: 4.8 / 8}
+_WAYS_TO_READ = (1, 8192), (2, 4096), (4, 0)  # a core's streams, and the bytes that it prefetches
 
 
 @dataclass(frozen=True)
 class Machine:
     bytes_per_second: float
     peaks: dict[tuple[int, str], float]  # operations a second, by the weights' bits and instruction
-
-    @classmethod
-    def measure(cls) -> "Machine":
-        return cls(_reading_rate(), _peak_rates())
 
     def best(self, bits: int) -> tuple[float, str]:
         """Returns the rate and the name of the fastest instruction that such weights can use."""
@@ -78,23 +76,51 @@ class Machine:
         return sum(counted) / seconds
 
 
-def _reading_rate() -> float:
-    """The best that torch or our own kernel manages, on far more than the caches hold."""
-    ops, tall = CpuOps(instruction_sets()[0], granted_cores()), torch.ones(1 << 18, 1024)
-    packed = on_tensors(ops, ops.linear(Affine(tall)))
-    ways = (tall.sum, lambda: packed(tall[:1]))
-    return tall.nbytes / min(min(timeit.repeat(way, number=1, repeat=100)) for way in ways)
+class Gauge:
+    """Measures the machine in under two seconds, since a shared host changes by the minute."""
 
+    def __init__(self) -> None:
+        self.readings: list[Machine] = []
+        self._folder = TemporaryDirectory()
+        self._peak = self._compile("peak.cpp")
+        self._read = ctypes.CDLL(self._compile("read.cpp", "-shared", "-fPIC")).read_memory
+        self._read.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64
+        self._memory = huge_pages(1 << 30).fill_(1)  # far more than the caches hold
 
-def _peak_rates() -> dict[tuple[int, str], float]:
-    """Runs peak.cpp on all cores at once, and adds up their rates."""
-    with TemporaryDirectory() as folder, ThreadPoolExecutor(granted_cores()) as pool:
-        flags = ["-std=c++17", "-O2", "-march=native", f"-I{_CSRC}"]
-        subprocess.run(["c++", *flags, str(_HERE / "peak.cpp"), "-o", f"{folder}/peak"], check=True)
-        run = partial(subprocess.check_output, text=True)
-        outputs = list(pool.map(run, [f"{folder}/peak"] * granted_cores()))
-    peaks: dict[tuple[int, str], float] = {}
-    for bits, name, rate in map(str.split, "".join(outputs).splitlines()):
-        key = int(bits), name.replace("-products", " products")
-        peaks[key] = peaks.get(key, 0) + float(rate)
-    return peaks
+    def measure(self) -> Machine:
+        self.readings.append(Machine(self._reading_rate(), self._peak_rates()))
+        return self.readings[-1]
+
+    def with_ceiling(self, measure: Measure, model: Model, bits: int) -> Measure:
+        """Returns a `measure` whose figures have their ceiling, from the rates just after each."""
+        return lambda workload: measure(workload)._replace(
+            ceiling=self.measure().ceiling(model, workload, bits)
+        )
+
+    def _compile(self, source: str, *flags: str) -> str:
+        output = f"{self._folder.name}/{Path(source).stem}"
+        flags += "-std=c++17", "-O2", "-march=native", f"-I{_CSRC}"
+        subprocess.run(["c++", *flags, str(_HERE / source), "-o", output], check=True)
+        return output
+
+    def _reading_rate(self) -> float:
+        """Returns the bytes a second that all cores sustain, in the way that suits this CPU."""
+        shares, count = self._memory.view(-1, 4096).chunk(granted_cores()), 10
+
+        def rate(way: tuple[int, int], share: torch.Tensor) -> float:
+            read = partial(self._read, share.data_ptr(), share.nbytes, *way)
+            return share.nbytes * count / timeit.timeit(read, number=count)
+
+        with ThreadPoolExecutor(granted_cores()) as pool:
+            return max(sum(pool.map(partial(rate, way), shares)) for way in _WAYS_TO_READ)
+
+    def _peak_rates(self) -> dict[tuple[int, str], float]:
+        """Runs peak.cpp on all cores at once, and adds up their rates."""
+        with ThreadPoolExecutor(granted_cores()) as pool:
+            run = partial(subprocess.check_output, text=True)
+            outputs = list(pool.map(run, [self._peak] * granted_cores()))
+        peaks: dict[tuple[int, str], float] = {}
+        for bits, name, rate in map(str.split, "".join(outputs).splitlines()):
+            key = int(bits), name.replace("-products", " products")
+            peaks[key] = peaks.get(key, 0) + float(rate)
+        return peaks

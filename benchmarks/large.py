@@ -7,12 +7,12 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks import servers
-from benchmarks.ceiling import Machine
+from benchmarks.ceiling import Gauge
 from benchmarks.publish import publish, table
 from benchmarks.random_checkpoint import save_by_layer
 from benchmarks.scaling import resident
 from benchmarks.servers import Model
-from benchmarks.speed import shortened
+from benchmarks.speed import describe_machine, share_of_ceiling, shortened
 from rollserve.bench.workloads import WORKLOADS
 
 HIDDEN, INNER, KV, VOCAB, LAYERS = 4096, 14336, 1024, 128_256, 32
@@ -63,14 +63,14 @@ def main() -> None:
         model = Model("An 8B shape", Path(folder))
         save_checkpoint(model.folder)
         with servers.rollserve(model, quantize="int4") as server:
-            speeds = [server(workload).tokens_per_second for workload in workloads]
+            gauge = Gauge()
+            figures = list(map(gauge.with_ceiling(server, model, 4), workloads))
             size = resident(server)
-        machine = Machine.measure()
-        ceilings = [machine.ceiling(model, workload, 4) for workload in workloads]
-    cells = (f"{s:.1f} ({s / ceiling:.0%})" for s, ceiling in zip(speeds, ceilings, strict=True))
+    cells = (f"{figure.tokens_per_second:.1f} ({share_of_ceiling([figure])})" for figure in figures)
     row = ["rollserve int4", *cells, f"{server.seconds_to_ready:.0f}", f"{size / 2**30:.1f}"]
     header = ["Tokens a second (share of the ceiling)", *(workload.name for workload in workloads)]
-    publish("large", table([*header, "Seconds to ready", "Resident GiB"], [row]), write)
+    results = table([*header, "Seconds to ready", "Resident GiB"], [row])
+    publish("large", f"On {describe_machine(gauge.readings)}\n\n{results}", write)
 
 
 if __name__ == "__main__":

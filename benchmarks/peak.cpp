@@ -11,15 +11,12 @@ using namespace rollserve;
 
 template <class F>
 void report(int bits, const char* name, int64_t products, F step) {
-  constexpr int kSteps = 1 << 20;
-  double best = 1e9;
-  for (int round = 0; round < 100; ++round) {
-    const auto began = std::chrono::steady_clock::now();
-    step(kSteps);
-    best = std::min(
-        best, std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
-  }
-  std::printf("%d %s %g\n", bits, name, 2. * products * kSteps / best);
+  constexpr int kSteps = 1 << 25;
+  step(kSteps / 8);  // for the core's clock to settle
+  const auto began = std::chrono::steady_clock::now();
+  step(kSteps);
+  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - began;
+  std::printf("%d %s %g\n", bits, name, 2. * products * kSteps / seconds.count());
 }
 
 // Each sum has an operand of its own, or the compiler would multiply once for all of them.

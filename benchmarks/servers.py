@@ -1,6 +1,7 @@
 """Installs and starts the contestants, each as its makers recommend for this many cores."""
 
 import json
+import math
 import os
 import re
 import socket
@@ -37,6 +38,7 @@ HAS_BF16 = not {"avx512_bf16", "neon_bf16"}.isdisjoint(instruction_sets())
 class Figure(NamedTuple):
     tokens_per_second: float
     longest_pause: float | None = None  # in any stream, in seconds
+    ceiling: float = math.nan  # in tokens a second, if the machine was measured too
 
 
 Measure = Callable[[Workload], Figure]

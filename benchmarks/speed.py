@@ -20,7 +20,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from benchmarks import servers
-from benchmarks.ceiling import Machine
+from benchmarks.ceiling import Gauge, Machine
 from benchmarks.publish import PAGE, publish, table
 from benchmarks.servers import Measure, Model
 from rollserve.bench.workloads import WORKLOADS, Workload
@@ -81,7 +81,12 @@ def shortened(workload: Workload) -> Workload:
 
 
 def race(
-    model: Model, names: list[str], workloads: list[Workload], repeats: int, at_once: int = 99
+    model: Model,
+    names: list[str],
+    workloads: list[Workload],
+    repeats: int,
+    at_once: int = 99,
+    gauge: Gauge | None = None,
 ) -> Figures:
     """Those with weights of as many bits take turns, so that a slow spell falls on all alike."""
     figures: Figures = {}
@@ -93,6 +98,9 @@ def race(
                     name: stack.enter_context(CONTESTANTS[name].start(model))
                     for name in rivals[first : first + at_once]
                 }
+                for name in running:
+                    if gauge and name in OURS:
+                        running[name] = gauge.with_ceiling(running[name], model, bits)
                 figures = take_turns(running, workloads * repeats, figures)
     return figures
 
@@ -132,7 +140,9 @@ def median_speeds(figures: Figures, workloads: list[Workload]) -> dict[str, list
     }
 
 
-def describe(model: Model, figures: Figures, workloads: list[Workload], machine: Machine) -> str:
+def describe(
+    model: Model, figures: Figures, workloads: list[Workload], readings: list[Machine]
+) -> str:
     medians, rows = median_speeds(figures, workloads), []
     for name, speeds in medians.items():
         pauses = [f.longest_pause for f in figures[name].get("chat", []) if f.longest_pause]
@@ -144,35 +154,40 @@ def describe(model: Model, figures: Figures, workloads: list[Workload], machine:
         if rivals := [medians[name] for name in peers if CONTESTANTS[name].bits >= bits]:
             ratios = map(truediv, speeds, map(max, zip(*rivals, strict=True)))
             rows.append([f"**{ours} / its best peer**", *map("**{:.2f}x**".format, ratios), ""])
-        ceilings = [machine.ceiling(model, workload, bits) for workload in workloads]
-        shares = (
-            f"{s / ceiling:.0%} of {ceiling:.1f}"
-            for s, ceiling in zip(speeds, ceilings, strict=True)
-        )
+        shares = (share_of_ceiling(figures[ours][workload.name]) for workload in workloads)
         rows.append([f"{ours} / the ceiling", *shares, ""])
     header = ["Tokens a second", *(w.name for w in workloads), "Longest pause in chat, s"]
     if "chat" not in header:
         header, rows = header[:-1], [row[:-1] for row in rows]
-    return f"{_conditions(model, figures, machine)}\n\n{table(header, rows)}"
+    return f"{_conditions(model, figures, readings)}\n\n{table(header, rows)}"
 
 
-def _conditions(model: Model, figures: Figures, machine: Machine) -> str:
+def share_of_ceiling(turns: list[servers.Figure]) -> str:
+    return f"{statistics.median(turn.tokens_per_second / turn.ceiling for turn in turns):.0%}"
+
+
+def describe_machine(readings: list[Machine]) -> str:
+    cpu = dict(re.findall(r"(?m)^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    reads = sorted(reading.bytes_per_second / 1e9 for reading in readings)
+    peaks = {bits: statistics.median_low(r.best(bits) for r in readings) for bits in (16, 8, 4)}
+    rates = (
+        f"{rate / 1e9:.0f} with {bits}-bit weights ({by})" for bits, (rate, by) in peaks.items()
+    )
+    return (
+        f"{granted_cores()} cores of an {cpu.get('model name', 'unnamed CPU')} "
+        f"(family {cpu.get('cpu family')}, model {cpu.get('model')}; {instruction_sets()[0]}). "
+        f"They read {statistics.median(reads):.0f} GB/s ({reads[0]:.0f} to {reads[-1]:.0f}), "
+        f"and their peak in GOP/s is {', '.join(rates)}."
+    )
+
+
+def _conditions(model: Model, figures: Figures, readings: list[Machine]) -> str:
     runs = [[f.tokens_per_second for f in run] for own in figures.values() for run in own.values()]
     rounds = "One round."
     if runs := [run for run in runs if len(run) > 1]:
         spread = statistics.median((max(run) - min(run)) / statistics.median(run) for run in runs)
         rounds = f"Medians of {len(runs[0])} rounds, whose range is typically {spread:.0%}."
-    cpu = dict(re.findall(r"(?m)^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
-    peaks = {bits: machine.best(bits) for bits in (16, 8, 4)}
-    rates = (
-        f"{rate / 1e9:.0f} with {bits}-bit weights ({by})" for bits, (rate, by) in peaks.items()
-    )
-    return (
-        f"{model.name}, on {granted_cores()} cores of an {cpu.get('model name', 'unnamed CPU')} "
-        f"(family {cpu.get('cpu family')}, model {cpu.get('model')}; {instruction_sets()[0]}). "
-        f"They read {machine.bytes_per_second / 1e9:.0f} GB/s, and their peak in GOP/s is "
-        f"{', '.join(rates)}.\n{rounds}"
-    )
+    return f"{model.name}, on {describe_machine(readings)}\n{rounds}"
 
 
 def draw(medians: dict[str, list[float]], workloads: list[Workload]) -> None:
@@ -204,8 +219,10 @@ def main() -> None:
         parser.error(f"--only matches none of {', '.join(CONTESTANTS)}")
     workloads = [WORKLOADS[name] for name in arguments.workload or WORKLOADS]
     workloads = list(map(shortened, workloads)) if arguments.short else workloads
-    figures = race(model, names, workloads, arguments.repeats, arguments.at_once)
-    publish(model.name, describe(model, figures, workloads, Machine.measure()), arguments.write)
+    gauge = Gauge()
+    figures = race(model, names, workloads, arguments.repeats, arguments.at_once, gauge)
+    readings = gauge.readings or [gauge.measure()]
+    publish(model.name, describe(model, figures, workloads, readings), arguments.write)
     if arguments.write and arguments.model == servers.HEADLINE:
         draw(median_speeds(figures, workloads), workloads)
 
