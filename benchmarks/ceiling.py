@@ -26,13 +26,18 @@ _CSRC = _HERE.parent / "serving/rollserve/kernels/cpu/csrc"
 # bf16 weights take 75.3% of their size where the kernels compress them.
 _IS_COMPRESSED = CpuOps(instruction_sets()[0], 1).kernels.COMPRESSES_BF16
 _BYTES_PER_WEIGHT = {16: 1.506 if _IS_COMPRESSED else 2, 8: 1, 4: 4.8 / 8}
-_WAYS_TO_READ = (1, 8192), (2, 4096), (4, 0)  # a core's streams, and the bytes that it prefetches
+_WAYS_TO_READ = (1, 12288), (2, 4096), (4, 0)  # a core's streams, and the bytes that it prefetches
 
 
 @dataclass(frozen=True)
 class Machine:
     bytes_per_second: float
     peaks: dict[tuple[int, str], float]  # operations a second, by the weights' bits and instruction
+
+    @classmethod
+    def best_of(cls, readings: list["Machine"]) -> "Machine":
+        peaks = {key: max(reading.peaks[key] for reading in readings) for key in readings[0].peaks}
+        return cls(max(reading.bytes_per_second for reading in readings), peaks)
 
     def best(self, bits: int) -> tuple[float, str]:
         """Returns the rate and the name of the fastest instruction that such weights can use."""

@@ -1,9 +1,9 @@
-// Reads memory as fast as one core can, for ceiling.py, which loads this as a library.
+// Reads memory and does nothing else, for ceiling.py, which loads this as a library.
 #include "simd.h"
 
 using namespace rollserve;
 
-// Reads `size` bytes as that many streams, and prefetches `ahead` bytes past each unless that is 0.
+// Reads the data in `streams` equal runs at once. Prefetches `ahead` bytes on, unless that is 0.
 extern "C" void read_memory(const char* data, int64_t size, int64_t streams, int64_t ahead) {
   const int64_t length = size / streams;
   Bits mixed{};

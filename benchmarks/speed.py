@@ -156,6 +156,9 @@ def describe(
             rows.append([f"**{ours} / its best peer**", *map("**{:.2f}x**".format, ratios), ""])
         shares = (share_of_ceiling(figures[ours][workload.name]) for workload in workloads)
         rows.append([f"{ours} / the ceiling", *shares, ""])
+        highest = (Machine.best_of(readings).ceiling(model, w, bits) for w in workloads)
+        least = map("{:.0%}".format, map(truediv, speeds, highest))
+        rows.append([f"{ours} / the ceiling at the best rates", *least, ""])
     header = ["Tokens a second", *(w.name for w in workloads), "Longest pause in chat, s"]
     if "chat" not in header:
         header, rows = header[:-1], [row[:-1] for row in rows]
@@ -163,7 +166,9 @@ def describe(
 
 
 def share_of_ceiling(turns: list[servers.Figure]) -> str:
-    return f"{statistics.median(turn.tokens_per_second / turn.ceiling for turn in turns):.0%}"
+    """Returns the median of the turns' shares, and of their ceilings."""
+    share = statistics.median(turn.tokens_per_second / turn.ceiling for turn in turns)
+    return f"{share:.0%} of {statistics.median(turn.ceiling for turn in turns):.1f}"
 
 
 def describe_machine(readings: list[Machine]) -> str:

@@ -26,7 +26,7 @@ ALWAYS_INLINE float largest_lane(Ints magnitudes) {
 bool read_row(const float* x, const Panels& weight, int64_t slabs, Vec* out) {
   // Times the mean magnitude. On SmolLM2-1.7B one row in 600 passes it, and 2,000 misses some.
   constexpr float kMassive = 600;
-  constexpr int kAhead = 1024;  // values. A prompt's rows come from other cores' caches
+  constexpr int kAhead = 1024;  // values to prefetch, as other cores' caches hold a prompt's rows
   const Quantization& q = weight.quantization;
   int64_t length = weight.depth;
   if (q.inputs) {

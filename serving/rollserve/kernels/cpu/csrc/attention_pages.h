@@ -50,6 +50,7 @@ class Prefetcher {
       : half_page_bytes_(segment.pages.cache.half_page() * sizeof(Word)) {
     const Span own = segment.keys.widened_to(kBlockSize), later = next.keys.widened_to(kBlockSize);
     for (int32_t at = own.begin; at < own.end; at += kBlockSize) add(segment.pages.keys(at));
+    next_ = std::min(count_, kLead);  // the previous segment has prefetched those
     for (int32_t at = own.begin; at < own.end; at += kBlockSize) add(segment.pages.values(at));
     const int32_t end = std::min(later.end, later.begin + kLead * kBlockSize);
     for (int32_t at = later.begin; at < end; at += kBlockSize) add(next.pages.keys(at));
@@ -69,13 +70,13 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kLead = 4;  // blocks. The previous segment has prefetched as many of ours
+  static constexpr int kLead = 4;  // blocks
 
   void add(const Word* half) { half_pages_[count_++] = reinterpret_cast<const char*>(half); }
 
   const int64_t half_page_bytes_;
   const char* half_pages_[2 * kSegment / kBlockSize + kLead];
-  int count_ = 0, next_ = kLead;
+  int count_ = 0, next_;
   const char *at_ = nullptr, *end_ = nullptr;
 };
 

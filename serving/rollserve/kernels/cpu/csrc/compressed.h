@@ -28,7 +28,7 @@ struct Group {
   Octets codes;   // the first pair's in each byte's low half
 };
 
-// A high byte that is not in the table. About one group in 50 has one.
+// A high byte that is not in the table. In SmolLM2, about one weight in 6,000 has one.
 struct Escape {
   int32_t group;  // -1 ends the list
   uint8_t index;  // in the group's [2 pairs of depths, kVecBytes]
@@ -69,7 +69,7 @@ class Reader {
     high[1] = look_up(*header_, (Octets)((Bits)codes >> 4) & 15);
     for (; __builtin_expect(escape_->group == group, 0); ++escape_) {
       UNROLL for (int pair = 0; pair < 2; ++pair) {
-        // Made here, so that it takes no register from the loop around.
+        // The bytes 0, 1, 2 and so on. Made here, they take no register from the loop around.
         const Octets indices = (Octets)(pinned(lane_numbers()) * 0x04040404 + 0x03020100);
         const uint8_t index = escape_->index - pair * kVecBytes;
         high[pair] = indices == index ? escape_->high + Octets{} : high[pair];

@@ -107,8 +107,8 @@ void multiply_all(const LinearArgs& a, const Multiply& multiply) {
   parallel_for(blocks.count * panels, [&](int64_t job) {
     const int64_t first = blocks.start(job / panels), count = blocks.size(job / panels);
     for (int64_t t = 0; t < count; ++t) {
-      // Only the first tile waits for memory, so each fetches its share of the next panel. One
-      // stream leads by no more than it must, since two long panels would overflow L2.
+      // Only the first tile waits for memory, so each fetches its share of the next panel. With one
+      // stream, the first fetches the last share of its own, since two long panels overflow L2.
       const int64_t lead = kOneStream ? kPrefetchAhead + bytes - bytes / count : bytes;
       const int64_t ahead = lead + t * bytes / count;
       const Prefetch share{ahead, count, t == 0};
