@@ -9,17 +9,19 @@ from pathlib import Path
 
 from rollserve.config import API_KEY, adapters, hosting_standards, tgi, torchserve, vllm_container
 from rollserve.config.entry_point import script_in
-from rollserve.config.properties import read_properties, tidy
-from rollserve.config.settings import (
-    ALIASES,
+from rollserve.config.foreign_keys import (
     CHANGE_REPLIES,
     CHANGE_REPLIES_UNLESS_ON_VLLM,
     HINTS,
+    NOT_HONOURED,
+    VLLM_HINTS,
+)
+from rollserve.config.properties import read_properties, tidy
+from rollserve.config.settings import (
+    ALIASES,
     KEYS,
     KNOWN,
-    NOT_HONOURED,
     UNPREFIXED,
-    VLLM_HINTS,
     Settings,
     full_name,
 )

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from rollserve.config.settings import KNOWN, NOT_HONOURED, Settings, full_name
+from rollserve.config.foreign_keys import NOT_HONOURED
+from rollserve.config.settings import KNOWN, Settings, full_name
 from rollserve.config.sources import suggestion_for
 from rollserve.config.speculation import Speculation
 from rollserve.config.vllm import NOT_PASSED_ON, starts_from_vllm
