@@ -2,6 +2,8 @@
 
 import ctypes
 import json
+import re
+import statistics
 import subprocess
 import timeit
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks.servers import Measure, Model
+from benchmarks.servers import Figure, Measure, Model
 from rollserve.backends.native.bit_widths import head_bits
 from rollserve.bench.workloads import Workload
 from rollserve.kernels.cpu import instruction_sets
@@ -129,3 +131,25 @@ class Gauge:
             key = int(bits), name.replace("-products", " products")
             peaks[key] = peaks.get(key, 0) + float(rate)
         return peaks
+
+
+def share_of_ceiling(turns: list[Figure]) -> str:
+    """Returns the median of the turns' shares, and of their ceilings."""
+    share = statistics.median(turn.tokens_per_second / turn.ceiling for turn in turns)
+    return f"{share:.0%} of {statistics.median(turn.ceiling for turn in turns):.1f}"
+
+
+def describe_machine(readings: list[Machine]) -> str:
+    """Names the CPU, and gives the medians of its measured rates."""
+    cpu = dict(re.findall(r"(?m)^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    reads = sorted(reading.bytes_per_second / 1e9 for reading in readings)
+    peaks = {bits: statistics.median_low(r.best(bits) for r in readings) for bits in (16, 8, 4)}
+    rates = (
+        f"{rate / 1e9:.0f} with {bits}-bit weights ({by})" for bits, (rate, by) in peaks.items()
+    )
+    return (
+        f"{granted_cores()} cores of an {cpu.get('model name', 'unnamed CPU')} "
+        f"(family {cpu.get('cpu family')}, model {cpu.get('model')}; {instruction_sets()[0]}). "
+        f"They read {statistics.median(reads):.0f} GB/s ({reads[0]:.0f} to {reads[-1]:.0f}), "
+        f"and their peak in GOP/s is {', '.join(rates)}."
+    )

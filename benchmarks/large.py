@@ -7,12 +7,12 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks import servers
-from benchmarks.ceiling import Gauge
+from benchmarks.ceiling import Gauge, describe_machine, share_of_ceiling
 from benchmarks.publish import publish, table
 from benchmarks.random_checkpoint import save_by_layer
 from benchmarks.scaling import resident
 from benchmarks.servers import Model
-from benchmarks.speed import describe_machine, share_of_ceiling, shortened
+from benchmarks.speed import shortened
 from rollserve.bench.workloads import WORKLOADS
 
 HIDDEN, INNER, KV, VOCAB, LAYERS = 4096, 14336, 1024, 128_256, 32

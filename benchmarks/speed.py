@@ -13,19 +13,16 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 from operator import truediv
-from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from benchmarks import servers
-from benchmarks.ceiling import Gauge, Machine
+from benchmarks.ceiling import Gauge, Machine, describe_machine, share_of_ceiling
 from benchmarks.publish import PAGE, publish, table
 from benchmarks.servers import Measure, Model
 from rollserve.bench.workloads import WORKLOADS, Workload
-from rollserve.kernels.cpu import instruction_sets
-from rollserve.resources import granted_cores
 
 Figures = dict[str, dict[str, list[servers.Figure]]]  # by contestant, then workload
 
@@ -163,27 +160,6 @@ def describe(
     if "chat" not in header:
         header, rows = header[:-1], [row[:-1] for row in rows]
     return f"{_conditions(model, figures, readings)}\n\n{table(header, rows)}"
-
-
-def share_of_ceiling(turns: list[servers.Figure]) -> str:
-    """Returns the median of the turns' shares, and of their ceilings."""
-    share = statistics.median(turn.tokens_per_second / turn.ceiling for turn in turns)
-    return f"{share:.0%} of {statistics.median(turn.ceiling for turn in turns):.1f}"
-
-
-def describe_machine(readings: list[Machine]) -> str:
-    cpu = dict(re.findall(r"(?m)^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
-    reads = sorted(reading.bytes_per_second / 1e9 for reading in readings)
-    peaks = {bits: statistics.median_low(r.best(bits) for r in readings) for bits in (16, 8, 4)}
-    rates = (
-        f"{rate / 1e9:.0f} with {bits}-bit weights ({by})" for bits, (rate, by) in peaks.items()
-    )
-    return (
-        f"{granted_cores()} cores of an {cpu.get('model name', 'unnamed CPU')} "
-        f"(family {cpu.get('cpu family')}, model {cpu.get('model')}; {instruction_sets()[0]}). "
-        f"They read {statistics.median(reads):.0f} GB/s ({reads[0]:.0f} to {reads[-1]:.0f}), "
-        f"and their peak in GOP/s is {', '.join(rates)}."
-    )
 
 
 def _conditions(model: Model, figures: Figures, readings: list[Machine]) -> str:
