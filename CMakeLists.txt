@@ -40,9 +40,10 @@ function(add_kernels isa)
   endif()
   nanobind_add_module(_${isa} NOMINSIZE NB_DOMAIN rollserve_${isa}
     ${csrc}/activations.cpp ${csrc}/attention.cpp ${csrc}/bindings.cpp ${csrc}/cache.cpp
-    ${csrc}/compress.cpp ${csrc}/experts.cpp ${csrc}/linear.cpp ${csrc}/linear_amx.cpp
-    ${csrc}/linear_bf16.cpp ${csrc}/linear_compressed.cpp ${csrc}/linear_quantized.cpp
-    ${csrc}/norm.cpp ${csrc}/pool.cpp ${csrc}/recurrent.cpp ${csrc}/rows.cpp ${csrc}/sample.cpp)
+    ${csrc}/compress.cpp ${csrc}/epilogue.cpp ${csrc}/experts.cpp ${csrc}/linear.cpp
+    ${csrc}/linear_amx.cpp ${csrc}/linear_bf16.cpp ${csrc}/linear_compressed.cpp
+    ${csrc}/linear_quantized.cpp ${csrc}/norm.cpp ${csrc}/pool.cpp ${csrc}/recurrent.cpp
+    ${csrc}/rows.cpp ${csrc}/sample.cpp)
   target_compile_features(_${isa} PRIVATE cxx_std_17)
   target_compile_definitions(_${isa} PRIVATE MODULE_NAME=_${isa})
   # Left to itself the compiler fuses a multiply and an add in one tile shape and not in another,

@@ -9,6 +9,7 @@
 
 #include "kernels.h"
 #include "pool.h"
+#include "scratch.h"
 #include "simd.h"
 
 namespace rollserve {

@@ -59,11 +59,7 @@ NO_INLINE void multiply(const LinearArgs& a, int64_t row, int64_t panel, Prefetc
     coming += pace;
   }
   if (depth % 2) tile<Fp32Dot, 1>(sums, x, depth, widen);
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int p = 0; p < NumPanels; ++p) {
-      epilogue(a, row + r, panel + p, sums[r][2 * p], sums[r][2 * p + 1]);
-    }
-  }
+  epilogue(a, row, panel, sums);
 }
 
 }  // namespace

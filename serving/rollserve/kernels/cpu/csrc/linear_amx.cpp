@@ -15,7 +15,6 @@ constexpr int64_t kChunkSlabs = 8;
 constexpr int64_t kAhead = 16 << 10;  // how far the prefetches lead, in bytes
 constexpr int kMaxTiles = 32;         // in a block
 
-using PanelRow = Vec[2];                       // one row's sums over a panel
 constexpr int64_t kStride = sizeof(PanelRow);  // which is also that of the weights' rows
 
 // Prefetches a run of weights a little at a time, from four pages in turn: each page is a stream to
@@ -103,10 +102,6 @@ struct Job {
       });
     }
   }
-
-  void finish(int64_t row, int64_t rows, const PanelRow* sums) const {
-    for (int64_t r = 0; r < rows; ++r) epilogue(a, row + r, panel, sums[r][0], sums[r][1]);
-  }
 };
 
 void multiply_bf16(const Job& job) {
@@ -124,7 +119,7 @@ void multiply_bf16(const Job& job) {
       add_slabs<true, kTiles>(x, x.row(row) + first * x.slab_stride(), weights + first * kSlabBytes,
                               slabs, prefetcher);
       store_sums<kTiles>(sums, x.tiles.length);
-      if (c + 1 == chunks.count) job.finish(row, rows, sums);
+      if (c + 1 == chunks.count) epilogue(job.a, row, rows, job.panel, sums);
     });
   }
 }
@@ -198,7 +193,7 @@ void multiply_quantized(const Job& job, const Activations& activations) {
       for (int t = 0; q.has_offsets() && t < kTiles; ++t) {
         add_offsets(sums + t * height, rows_of(t), factors, count, scales[t], stride);
       }
-      if (first + count == q.groups) job.finish(row, rows, sums);
+      if (first + count == q.groups) epilogue(job.a, row, rows, job.panel, sums);
     });
   }
 }

@@ -46,11 +46,7 @@ NO_INLINE void multiply(const LinearArgs& a, const RoundedRows& x, int64_t row, 
     weights += kSlabWords * kPairBytes;
     coming += kSlabWords * pace;
   }
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int p = 0; p < NumPanels; ++p) {
-      epilogue(a, row + r, panel + p, sums[r][2 * p], sums[r][2 * p + 1]);
-    }
-  }
+  epilogue(a, row, panel, sums);
 }
 
 #if COMPRESSES_BF16
@@ -79,7 +75,7 @@ NO_INLINE void multiply_compressed(const LinearArgs& a, const RoundedRows& x, in
       });
     }
   }
-  UNROLL for (int r = 0; r < Rows; ++r) epilogue(a, row + r, panel, sums[r][0], sums[r][1]);
+  epilogue(a, row, panel, sums);
 }
 #endif
 

@@ -60,11 +60,7 @@ NO_INLINE void multiply(const LinearArgs& a, int64_t row, int64_t panel, Bits* p
       }
     }
   }
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int p = 0; p < NumPanels; ++p) {
-      epilogue(a, row + r, panel + p, sums[p][r][0], sums[p][r][1]);
-    }
-  }
+  UNROLL for (int p = 0; p < NumPanels; ++p) epilogue(a, row, panel + p, sums[p]);
 }
 
 }  // namespace

@@ -222,11 +222,7 @@ NO_INLINE void multiply(const LinearArgs& a, const Activations& x, int64_t row, 
     }
     if (q.has_offsets()) add_offsets(sums, factors, count, scales - count * stride, stride);
   }
-  for (int r = 0; r < Rows; ++r) {
-    for (int p = 0; p < NumPanels; ++p) {
-      epilogue(a, row + r, panel + p, sums[r][2 * p], sums[r][2 * p + 1]);
-    }
-  }
+  epilogue(a, row, panel, sums);
 }
 
 // Computes every row, and returns those whose activations the way's 8 bits could not hold.

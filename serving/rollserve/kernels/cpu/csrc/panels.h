@@ -7,6 +7,7 @@
 #include "functions.h"
 #include "kernels.h"
 #include "pool.h"
+#include "scratch.h"
 
 namespace rollserve {
 
@@ -27,27 +28,21 @@ ALWAYS_INLINE Vec widen_bf16(const char* words, int half) {
   return (Vec)(half ? pairs & 0xffff0000 : pairs << 16);
 }
 
-// Turns one row's sums over one panel into outputs.
-inline void epilogue(const LinearArgs& a, int64_t row, int64_t panel, Vec first, Vec second) {
-  const auto put = [&](int64_t column, Vec y) {
-    const int64_t at = row * a.width + column, count = a.width - column;
-    if (a.residual) y += load_first(a.residual + at, count);
-    store_first(a.out + at, y, count);
-  };
-  if (a.bias) {
-    first += load(a.bias + panel * kPanelWidth);
-    second += load(a.bias + panel * kPanelWidth + kLanes);
+using PanelRow = Vec[2];  // one row's sums over one panel
+
+// Turns some rows' sums into outputs. It overwrites them.
+void epilogue(const LinearArgs& a, int64_t row, int64_t rows, int64_t panel, PanelRow* sums);
+
+// The same for a tile, whose sums are copied so that they can stay in registers until now.
+template <int Rows, int Vecs>
+ALWAYS_INLINE void epilogue(const LinearArgs& a, int64_t row, int64_t panel,
+                            const Vec (&sums)[Rows][Vecs]) {
+  UNROLL for (int p = 0; p < Vecs / 2; ++p) {
+    PanelRow own[Rows];
+    UNROLL for (int r = 0; r < Rows; ++r) own[r][0] = sums[r][2 * p],
+                                          own[r][1] = sums[r][2 * p + 1];
+    epilogue(a, row, Rows, panel + p, own);
   }
-  if (a.lora_delta) {
-    const float* lora_delta = a.lora_delta + row * a.width * (a.gated ? 2 : 1);
-    const int64_t column = panel * (a.gated ? kLanes : kPanelWidth), count = a.width - column;
-    first += load_first(lora_delta + column, count);
-    second += a.gated ? load_first(lora_delta + a.width + column, count)
-                      : load_first(lora_delta + column + kLanes, count - kLanes);
-  }
-  if (a.gated) return put(panel * kLanes, gated(first, second, a.activation));
-  put(panel * kPanelWidth, activate(first, a.activation));
-  put(panel * kPanelWidth + kLanes, activate(second, a.activation));
 }
 
 // Fetches what the epilogue will write and read, which the other cores' caches often hold.

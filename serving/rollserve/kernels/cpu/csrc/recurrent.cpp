@@ -11,6 +11,7 @@
 
 #include "functions.h"
 #include "pool.h"
+#include "scratch.h"
 
 namespace rollserve {
 namespace {

@@ -4,6 +4,7 @@
 #include "functions.h"
 #include "kernels.h"
 #include "pool.h"
+#include "scratch.h"
 #include "simd.h"
 
 namespace rollserve {

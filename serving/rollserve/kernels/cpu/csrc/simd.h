@@ -61,14 +61,22 @@ ALWAYS_INLINE void store(void* to, T v) {
 // The first `count` lanes, for the ragged end of a row. Other lanes load as zero.
 ALWAYS_INLINE Vec load_first(const float* from, int64_t count) {
   if (count >= kLanes) return load(from);
+#if defined(__AVX512F__)  // a call of memcpy would make the loop around it spill its vectors
+  return _mm512_maskz_loadu_ps((1 << std::max<int64_t>(count, 0)) - 1, from);
+#else
   Vec v{};
   if (count > 0) std::memcpy(&v, from, count * sizeof(float));
   return v;
+#endif
 }
 
 ALWAYS_INLINE void store_first(float* to, Vec v, int64_t count) {
   if (count >= kLanes) return store(to, v);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1 << std::max<int64_t>(count, 0)) - 1, v);
+#else
   if (count > 0) std::memcpy(to, &v, count * sizeof(float));
+#endif
 }
 
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
@@ -237,24 +245,6 @@ struct Split {
   int64_t start(int64_t run) const { return run * length; }
   int64_t size(int64_t run) const { return std::min(length, total - start(run)); }
   int64_t total, count, length;
-};
-
-// Memory that is aligned for vectors, and is kept from one use to the next.
-class Scratch {
- public:
-  // Its contents are unspecified.
-  template <class T>
-  T* reserve(int64_t count) {
-    const size_t lines = ceil_div(count * sizeof(T), kCacheLine);
-    if (lines > lines_.size()) lines_ = std::vector<Line>(lines);
-    return reinterpret_cast<T*>(lines_.data());
-  }
-
- private:
-  struct alignas(kCacheLine) Line {
-    char bytes[kCacheLine];
-  };
-  std::vector<Line> lines_;
 };
 
 }  // namespace rollserve

@@ -1,0 +1,44 @@
+// Memory for the kernels' intermediate results.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+#include "simd.h"
+
+namespace rollserve {
+
+// Memory that is aligned for vectors, and is kept from one use to the next.
+class Scratch {
+ public:
+  // Its contents are unspecified.
+  template <class T>
+  T* reserve(int64_t count) {
+    if (const int64_t bytes = count * sizeof(T); bytes > bytes_) allocate(bytes);
+    return static_cast<T*>(data_.get());
+  }
+
+ private:
+  // Small pages fall unevenly on L2's sets, so that a block which nearly fills it does not stay.
+  static constexpr int64_t kHugePage = 2 << 20, kHugeFrom = 256 << 10;
+
+  void allocate(int64_t bytes) {
+    const int64_t unit = bytes < kHugeFrom ? kCacheLine : kHugePage;
+    bytes = round_up(bytes, unit);
+    void* data = std::aligned_alloc(unit, bytes);
+    if (!data) throw std::bad_alloc();
+#if defined(MADV_HUGEPAGE)
+    if (unit == kHugePage) madvise(data, bytes, MADV_HUGEPAGE);  // no harm if it is refused
+#endif
+    data_.reset(data);
+    bytes_ = bytes;
+  }
+
+  std::unique_ptr<void, void (*)(void*)> data_{nullptr, std::free};
+  int64_t bytes_ = 0;
+};
+
+}  // namespace rollserve
