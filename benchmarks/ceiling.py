@@ -28,7 +28,8 @@ _CSRC = _HERE.parent / "serving/rollserve/kernels/cpu/csrc"
 # bf16 weights take 75.3% of their size where the kernels compress them.
 _IS_COMPRESSED = CpuOps(instruction_sets()[0], 1).kernels.COMPRESSES_BF16
 _BYTES_PER_WEIGHT = {16: 1.506 if _IS_COMPRESSED else 2, 8: 1, 4: 4.8 / 8}
-_WAYS_TO_READ = (1, 12288), (2, 4096), (4, 0)  # a core's streams, and the bytes that it prefetches
+# A core's streams, the bytes that it prefetches ahead, and whether it does so as non-temporal.
+_WAYS_TO_READ = (1, 6144, True), (1, 12288, False), (2, 4096, False), (4, 0, False)
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Gauge:
         self._folder = TemporaryDirectory()
         self._peak = self._compile("peak.cpp")
         self._read = ctypes.CDLL(self._compile("read.cpp", "-shared", "-fPIC")).read_memory
-        self._read.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64
+        self._read.argtypes = ctypes.c_void_p, *[ctypes.c_int64] * 4
         self._memory = huge_pages(1 << 30).fill_(1)  # far more than the caches hold
 
     def measure(self) -> Machine:
@@ -114,7 +115,7 @@ class Gauge:
         """Returns the bytes a second that all cores sustain, in the way that suits this CPU."""
         shares, count = self._memory.view(-1, 4096).chunk(granted_cores()), 10
 
-        def rate(way: tuple[int, int], share: torch.Tensor) -> float:
+        def rate(way: tuple[int, int, bool], share: torch.Tensor) -> float:
             read = partial(self._read, share.data_ptr(), share.nbytes, *way)
             return share.nbytes * count / timeit.timeit(read, number=count)
 

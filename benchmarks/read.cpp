@@ -4,12 +4,13 @@
 using namespace rollserve;
 
 // Reads the data in `streams` equal runs at once. Prefetches `ahead` bytes on, unless that is 0.
-extern "C" void read_memory(const char* data, int64_t size, int64_t streams, int64_t ahead) {
+extern "C" void read_memory(const char* data, int64_t size, int64_t streams, int64_t ahead,
+                            int64_t is_non_temporal) {
   const int64_t length = size / streams;
   Bits mixed{};
   for (int64_t at = 0; at < length; at += kCacheLine) {
     for (const char* line = data + at; line < data + size; line += length) {
-      if (ahead) prefetch(line + ahead);
+      if (ahead) is_non_temporal ? prefetch_non_temporal(line + ahead) : prefetch(line + ahead);
       mixed ^= load<Bits>(line);
     }
   }

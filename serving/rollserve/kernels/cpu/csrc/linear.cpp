@@ -33,8 +33,8 @@ void with_format(Format format, F f) {
   return f(Bf16{});
 }
 
-template <class W, int Rows, int NumPanels>
-NO_INLINE void multiply(const LinearArgs& a, int64_t row, int64_t panel, Prefetch fetch) {
+template <class W, int Rows, int NumPanels, class Fetch>
+NO_INLINE void multiply(const LinearArgs& a, int64_t row, int64_t panel, Fetch fetch) {
   const int64_t depth = a.weight.depth, panel_bytes = a.weight.panel_bytes;
   const char* weights = panel_start(a.weight, panel);
   const char* coming = weights + fetch.ahead;
@@ -50,7 +50,7 @@ NO_INLINE void multiply(const LinearArgs& a, int64_t row, int64_t panel, Prefetc
     // A lone row leaves its streams to the hardware's prefetcher: on Zen 3, ours cost a quarter.
     UNROLL for (int p = 0; Rows > 1 && p < NumPanels; ++p) {
       UNROLL for (int line = 0; line < W::kPairBytes; line += kCacheLine) {
-        prefetch(coming + p * panel_bytes + line);
+        fetch.line(coming + p * panel_bytes + line);
       }
     }
     tile<Fp32Dot, 2>(sums, x, depth, widen);

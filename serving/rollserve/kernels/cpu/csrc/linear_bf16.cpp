@@ -24,9 +24,9 @@ RoundedRows round_rows(const LinearArgs& a, int64_t tile_rows) {
   return rounded;
 }
 
-template <int Rows, int NumPanels>
+template <int Rows, int NumPanels, class Fetch>
 NO_INLINE void multiply(const LinearArgs& a, const RoundedRows& x, int64_t row, int64_t panel,
-                        Prefetch fetch) {
+                        Fetch fetch) {
   constexpr int kPairBytes = 2 * sizeof(Bits);
   const int64_t panel_bytes = a.weight.panel_bytes, pace = ceil_div(kPairBytes, fetch.among);
   const char* weights = panel_start(a.weight, panel);
@@ -39,7 +39,7 @@ NO_INLINE void multiply(const LinearArgs& a, const RoundedRows& x, int64_t row, 
       UNROLL for (int v = 0; v < 2 * NumPanels; ++v) {
         const int64_t offset = v / 2 * panel_bytes + v % 2 * sizeof(Bits);
         if ((kOneStream || Rows > 1) && v % 2 * sizeof(Bits) % kCacheLine == 0)
-          prefetch(coming + offset + k * pace);
+          fetch.line(coming + offset + k * pace);
         w[v] = load<Bits>(weights + offset + k * kPairBytes);
       }
     });
@@ -51,9 +51,9 @@ NO_INLINE void multiply(const LinearArgs& a, const RoundedRows& x, int64_t row, 
 
 #if COMPRESSES_BF16
 // As `multiply`, on one panel. Each tile decodes it anew, which costs less than keeping a copy.
-template <int Rows>
+template <int Rows, class Fetch>
 NO_INLINE void multiply_compressed(const LinearArgs& a, const RoundedRows& x, int64_t row,
-                                   int64_t panel, Prefetch fetch) {
+                                   int64_t panel, Fetch fetch) {
   using namespace compressed;
   Reader reader(a.weight, panel);
   const int64_t groups = a.weight.depth / 4;
@@ -65,7 +65,7 @@ NO_INLINE void multiply_compressed(const LinearArgs& a, const RoundedRows& x, in
   for (int32_t group = 0; group < groups; slab += x.slab_stride()) {
     NO_UNROLL for (int word = 0; word < kSlabWords; word += 2, ++group, coming += pace) {
       UNROLL for (size_t line = 0; line < sizeof(Group); line += kCacheLine) {
-        prefetch(coming + line);
+        fetch.line(coming + line);
       }
       Octets high[2];
       reader.high_bytes(group, high);

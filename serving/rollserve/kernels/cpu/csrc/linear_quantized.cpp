@@ -141,9 +141,9 @@ NO_INLINE void add_offsets(Vec (&sums)[Rows][Vecs], const GroupFactors* const* f
   }
 }
 
-template <class Way, int Rows, int NumPanels>
+template <class Way, int Rows, int NumPanels, class Fetch>
 NO_INLINE void multiply(const LinearArgs& a, const Activations& x, int64_t row, int64_t panel,
-                        Prefetch fetch) {
+                        Fetch fetch) {
   constexpr int kVecs = 2 * NumPanels, kLevelBytes = sizeof(typename Way::Level);
   constexpr int kSlabWords = kRotation * kLevelBytes / 4, kPairs = kPiece * kLevelBytes / 8;
   // The bytes of weights that a pair of steps reads, and the most that they take in the panel.
@@ -158,8 +158,7 @@ NO_INLINE void multiply(const LinearArgs& a, const Activations& x, int64_t row, 
 
   const char* chunk = panel_start(a.weight, panel);
   const char* coming = chunk + fetch.ahead;
-  // On Zen 5, a lone tile of these reads 4% faster with half the dense ones' lead.
-  if (!is_shared) coming += (expands ? chunk_bytes : 0) - (kOneStream ? fetch.ahead / 2 : 0);
+  if (!is_shared && expands) coming += chunk_bytes;
   const int64_t pace = ceil_div(q.bits * sizeof(Bits), kPairs * fetch.among);
   const int64_t header_pace = ceil_div(q.header_bytes, fetch.among);
   const int64_t run = std::min<int64_t>(q.group, kRotation), runs = q.group / run;
@@ -185,7 +184,7 @@ NO_INLINE void multiply(const LinearArgs& a, const Activations& x, int64_t row, 
       factors[p] = expanded.factors + place;
       weights[p] = expands ? codes : stored;
       for (int64_t line = 0; line < header_pace; line += kCacheLine) {
-        prefetch(coming + p * panel_bytes + line);
+        fetch.line(coming + p * panel_bytes + line);
       }
     }
     coming += header_pace;
@@ -210,7 +209,7 @@ NO_INLINE void multiply(const LinearArgs& a, const Activations& x, int64_t row, 
           UNROLL for (int p = 0; p < NumPanels; ++p) {
             UNROLL for (int line = 0; line < kStoredBytes; line += kCacheLine) {
               if (line == 0 || Rows < kTileRows || pace > kCacheLine)
-                prefetch(coming + p * panel_bytes + line);
+                fetch.line(coming + p * panel_bytes + line);
             }
             weights[p] += kPairBytes;
           }

@@ -61,12 +61,22 @@ inline void prefetch_outputs(const LinearArgs& a, int64_t row, int64_t rows, int
 struct Prefetch {
   int64_t ahead, among;
   bool is_first = true;  // of the `among` tiles that one thread runs in turn on the same panel
+
+  static ALWAYS_INLINE void line(const char* address) { prefetch(address); }
+};
+
+// For a lone tile on Zen 5, which reads 5% faster so. Such lines are the first to leave L2, so they
+// would not last for a second tile.
+struct NonTemporalPrefetch : Prefetch {
+  NonTemporalPrefetch() : Prefetch{6 << 10, 1} {}
+
+  static ALWAYS_INLINE void line(const char* address) { prefetch_non_temporal(address); }
 };
 
 // Zen 3 and Ice Lake read memory faster in several streams than in one. Zen 5 is fastest with one,
 // prefetched far ahead.
 constexpr bool kOneStream = FOR_ZEN_4_AND_LATER;
-constexpr int64_t kPrefetchAhead = kOneStream ? 12 << 10 : 1 << 10;  // in bytes, for a lone tile
+constexpr int64_t kPrefetchAhead = kOneStream ? 12 << 10 : 1 << 10;  // in bytes
 
 // A tile of few rows has registers to spare for several panels, each of which is a stream.
 constexpr int most_panels(int64_t rows) {
@@ -97,6 +107,16 @@ void multiply_all(const LinearArgs& a, const Multiply& multiply) {
         });
       });
     });
+  }
+  if constexpr (kOneStream) {
+    if (a.rows > 0 && a.rows <= kTileRows) {
+      return parallel_for(panels, [&](int64_t job) {
+        prefetch_outputs(a, 0, a.rows, base + job);
+        with_constant<kTileRows>(a.rows, [&](auto rows) {
+          multiply(rows, std::integral_constant<int, 1>{}, 0, base + job, NonTemporalPrefetch());
+        });
+      });
+    }
   }
   const Split tiles(a.rows, kTileRows), blocks(tiles.count, kRowsPerBlock / kTileRows);
   parallel_for(blocks.count * panels, [&](int64_t job) {

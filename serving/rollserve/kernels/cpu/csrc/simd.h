@@ -87,6 +87,9 @@ ALWAYS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0
 
 ALWAYS_INLINE void prefetch_to_l1(const void* address) { __builtin_prefetch(address, 0, 3); }
 
+// For data that is read once, and so should not displace what else the caches hold.
+ALWAYS_INLINE void prefetch_non_temporal(const void* address) { __builtin_prefetch(address, 0, 0); }
+
 ALWAYS_INLINE void prefetch_to_write(const void* address) { __builtin_prefetch(address, 1, 3); }
 
 ALWAYS_INLINE Ints lane_numbers() {
