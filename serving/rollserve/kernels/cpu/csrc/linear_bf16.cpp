@@ -9,16 +9,29 @@ namespace {
 
 constexpr int kSlabWords = kBf16Slab / 2;
 
+// Rounds the activations into slabs of this many depths. A job is a run of one tile's depths, so
+// that no two threads write to one cache line.
+template <int Slab>
 RoundedRows round_rows(const LinearArgs& a, int64_t tile_rows) {
-  const int64_t depth = a.weight.depth;
-  const RoundedRows rounded(Split(a.rows, tile_rows), ceil_div(depth, kBf16Slab), 2 * kBf16Slab);
-  parallel_rows(a.rows, depth, [&](int64_t row) {
-    const float* x = a.x + row * depth;
-    char* to = rounded.row(row);
-    for (int64_t k = 0; k < rounded.slabs * kBf16Slab; k += 2 * kLanes) {
-      store(to + k / kBf16Slab * rounded.slab_stride() + k % kBf16Slab * 2,
-            Bf16Dot::round(load_first(x + k, depth - k),
-                           load_first(x + k + kLanes, depth - k - kLanes)));
+  constexpr int kRun = 512, kStep = 2 * kLanes, kPiece = std::min(Slab, kStep);
+  const int64_t depth = a.weight.depth, padded = round_up(depth, kBf16Slab);
+  const RoundedRows rounded(Split(a.rows, tile_rows), padded / Slab, 2 * Slab);
+  const Split& tiles = rounded.tiles;
+  const int64_t runs = ceil_div(padded, kRun), stride = rounded.slab_stride();
+  parallel_rows(tiles.count * runs, tiles.length * kRun, [&](int64_t job) {
+    const int64_t first = tiles.start(job / runs), rows = tiles.size(job / runs);
+    const int64_t begin = job % runs * kRun, end = std::min(begin + kRun, padded);
+    char* tile = rounded.row(first);
+    for (int64_t k = begin; k < end; k += kStep) {
+      for (int64_t r = 0; r < rows; ++r) {
+        const float* x = a.x + (first + r) * depth + k;
+        const Bits words =
+            Bf16Dot::round(load_first(x, depth - k), load_first(x + kLanes, depth - k - kLanes));
+        UNROLL for (int i = 0; i < kStep; i += kPiece) {
+          char* to = tile + (k + i) / Slab * stride + (r * Slab + (k + i) % Slab) * 2;
+          std::memcpy(to, reinterpret_cast<const char*>(&words) + 2 * i, 2 * kPiece);
+        }
+      }
     }
   });
   return rounded;
@@ -62,18 +75,17 @@ NO_INLINE void multiply_compressed(const LinearArgs& a, const RoundedRows& x, in
   const char* coming = panel_start(a.weight, panel) + fetch.ahead;
   const char* slab = x.row(row);
   Vec sums[Rows][2] = {};
-  for (int32_t group = 0; group < groups; slab += x.slab_stride()) {
-    NO_UNROLL for (int word = 0; word < kSlabWords; word += 2, ++group, coming += pace) {
-      UNROLL for (size_t line = 0; line < sizeof(Group); line += kCacheLine) {
-        fetch.line(coming + line);
-      }
-      Octets high[2];
-      reader.high_bytes(group, high);
-      const Word* words = reinterpret_cast<const Word*>(slab) + word;
-      tile<Bf16Dot, 2>(sums, words, kSlabWords, [&](int64_t pair, Bits(&w)[2]) {
-        reader.words(group, pair, high[pair], w);
-      });
+  NO_UNROLL for (int32_t group = 0; group < groups; ++group) {
+    UNROLL for (size_t line = 0; line < sizeof(Group); line += kCacheLine) {
+      fetch.line(coming + line);
     }
+    Octets high[2];
+    reader.high_bytes(group, high);
+    const Word* words = reinterpret_cast<const Word*>(slab);
+    tile<Bf16Dot, 2>(sums, words, 2,
+                     [&](int64_t pair, Bits(&w)[2]) { reader.words(group, pair, high[pair], w); });
+    slab += x.slab_stride();
+    coming += pace;
   }
   epilogue(a, row, panel, sums);
 }
@@ -84,16 +96,20 @@ NO_INLINE void multiply_compressed(const LinearArgs& a, const RoundedRows& x, in
 void linear_bf16(const LinearArgs& a) {
 #if HAS_AMX
   // Even for one row, since AMX and the vector instruction round their sums differently.
-  multiply_bf16_on_amx(a, round_rows(a, amx::kMaxRows));
+  multiply_bf16_on_amx(a, round_rows<kBf16Slab>(a, amx::kMaxRows));
 #else
-  const RoundedRows x = round_rows(a, kTileRows);
-  multiply_all(a, [&](auto rows, auto panels, auto... where) {
-    constexpr int kRows = decltype(rows)::value, kPanels = decltype(panels)::value;
 #if COMPRESSES_BF16
-    static_assert(kPanels == 1);
-    if (a.weight.format == Format::kCompressed) return multiply_compressed<kRows>(a, x, where...);
+  if (a.weight.format == Format::kCompressed) {
+    const RoundedRows x = round_rows<4>(a, kTileRows);
+    return multiply_all(a, [&](auto rows, auto panels, auto... where) {
+      static_assert(decltype(panels)::value == 1);
+      multiply_compressed<decltype(rows)::value>(a, x, where...);
+    });
+  }
 #endif
-    multiply<kRows, kPanels>(a, x, where...);
+  const RoundedRows x = round_rows<kBf16Slab>(a, kTileRows);
+  multiply_all(a, [&](auto rows, auto panels, auto... where) {
+    multiply<decltype(rows)::value, decltype(panels)::value>(a, x, where...);
   });
 #endif
 }

@@ -16,7 +16,7 @@ constexpr int kPanelWidth = 2 * kLanes;
 // Tuned on AMD's Zen 3 and Zen 5, and Intel's Ice Lake.
 constexpr int kTileRows = kTileSums / 2;  // on one panel, so that a weight is widened seldom
 // Their activations stay in the caches while the weights pass.
-constexpr int64_t kRowsPerBlock = FOR_ZEN_4_AND_LATER ? 192 : 96;
+constexpr int64_t kRowsPerBlock = FOR_ZEN_4_AND_LATER ? 144 : 96;
 
 inline const char* panel_start(const Panels& weight, int64_t panel) {
   return static_cast<const char*>(weight.data) + panel * weight.panel_bytes;
@@ -68,7 +68,8 @@ struct Prefetch {
 // For a lone tile on Zen 5, which reads 5% faster so. Such lines are the first to leave L2, so they
 // would not last for a second tile.
 struct NonTemporalPrefetch : Prefetch {
-  NonTemporalPrefetch() : Prefetch{6 << 10, 1} {}
+  // The more arithmetic there is between its reads, the longer a lead it needs.
+  explicit NonTemporalPrefetch(int64_t rows) : Prefetch{(5 + rows) << 10, 1} {}
 
   static ALWAYS_INLINE void line(const char* address) { prefetch_non_temporal(address); }
 };
@@ -113,7 +114,8 @@ void multiply_all(const LinearArgs& a, const Multiply& multiply) {
       return parallel_for(panels, [&](int64_t job) {
         prefetch_outputs(a, 0, a.rows, base + job);
         with_constant<kTileRows>(a.rows, [&](auto rows) {
-          multiply(rows, std::integral_constant<int, 1>{}, 0, base + job, NonTemporalPrefetch());
+          multiply(rows, std::integral_constant<int, 1>{}, 0, base + job,
+                   NonTemporalPrefetch(rows));
         });
       });
     }
