@@ -6,6 +6,7 @@ import re
 import statistics
 import subprocess
 import timeit
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -30,17 +31,24 @@ _IS_COMPRESSED = CpuOps(instruction_sets()[0], 1).kernels.COMPRESSES_BF16
 _BYTES_PER_WEIGHT = {16: 1.506 if _IS_COMPRESSED else 2, 8: 1, 4: 4.8 / 8}
 # A core's streams, the bytes that it prefetches ahead, and whether it does so as non-temporal.
 _WAYS_TO_READ = (1, 6144, True), (1, 12288, False), (2, 4096, False), (4, 0, False)
+_PEAK_STEPS = 3 << 20  # for each instruction: about 12 ms
 
 
 @dataclass(frozen=True)
 class Machine:
-    bytes_per_second: float
+    reads: list[float]  # bytes a second, in each of the ways to read
     peaks: dict[tuple[int, str], float]  # operations a second, by the weights' bits and instruction
 
     @classmethod
-    def best_of(cls, readings: list["Machine"]) -> "Machine":
-        peaks = {key: max(reading.peaks[key] for reading in readings) for key in readings[0].peaks}
-        return cls(max(reading.bytes_per_second for reading in readings), peaks)
+    def over(cls, readings: list["Machine"], combine: Callable[[list[float]], float]) -> "Machine":
+        """Combines each rate over the readings, as by `max` or a mean."""
+        reads = [combine(list(way)) for way in zip(*(r.reads for r in readings), strict=True)]
+        peaks = {key: combine([r.peaks[key] for r in readings]) for key in readings[0].peaks}
+        return cls(reads, peaks)
+
+    @property
+    def bytes_per_second(self) -> float:
+        return max(self.reads)
 
     def best(self, bits: int) -> tuple[float, str]:
         """Returns the rate and the name of the fastest instruction that such weights can use."""
@@ -85,7 +93,7 @@ class Machine:
 
 
 class Gauge:
-    """Measures the machine in under two seconds, since a shared host changes by the minute."""
+    """Measures the machine quickly, since a shared host changes by the minute."""
 
     def __init__(self) -> None:
         self.readings: list[Machine] = []
@@ -95,8 +103,9 @@ class Gauge:
         self._read.argtypes = ctypes.c_void_p, *[ctypes.c_int64] * 4
         self._memory = huge_pages(1 << 30).fill_(1)  # far more than the caches hold
 
-    def measure(self) -> Machine:
-        self.readings.append(Machine(self._reading_rate(), self._peak_rates()))
+    def measure(self, repeats: int = 10) -> Machine:
+        """Each repeat takes about a sixth of a second on two cores."""
+        self.readings.append(Machine(self._reading_rates(repeats), self._peak_rates(repeats)))
         return self.readings[-1]
 
     def with_ceiling(self, measure: Measure, model: Model, bits: int) -> Measure:
@@ -111,22 +120,24 @@ class Gauge:
         subprocess.run(["c++", *flags, str(_HERE / source), "-o", output], check=True)
         return output
 
-    def _reading_rate(self) -> float:
-        """Returns the bytes a second that all cores sustain, in the way that suits this CPU."""
-        shares, count = self._memory.view(-1, 4096).chunk(granted_cores()), 10
+    def _reading_rates(self, repeats: int) -> list[float]:
+        """Returns the bytes a second that all cores sustain, in each of the ways to read."""
+        shares = self._memory.view(-1, 4096).chunk(granted_cores())
 
         def rate(way: tuple[int, int, bool], share: torch.Tensor) -> float:
             read = partial(self._read, share.data_ptr(), share.nbytes, *way)
-            return share.nbytes * count / timeit.timeit(read, number=count)
+            return share.nbytes * repeats / timeit.timeit(read, number=repeats)
 
         with ThreadPoolExecutor(granted_cores()) as pool:
-            return max(sum(pool.map(partial(rate, way), shares)) for way in _WAYS_TO_READ)
+            return [sum(pool.map(partial(rate, way), shares)) for way in _WAYS_TO_READ]
 
-    def _peak_rates(self) -> dict[tuple[int, str], float]:
+    def _peak_rates(self, repeats: int) -> dict[tuple[int, str], float]:
         """Runs peak.cpp on all cores at once, and adds up their rates."""
         with ThreadPoolExecutor(granted_cores()) as pool:
             run = partial(subprocess.check_output, text=True)
-            outputs = list(pool.map(run, [self._peak] * granted_cores()))
+            outputs = list(
+                pool.map(run, [[self._peak, str(repeats * _PEAK_STEPS)]] * granted_cores())
+            )
         peaks: dict[tuple[int, str], float] = {}
         for bits, name, rate in map(str.split, "".join(outputs).splitlines()):
             key = int(bits), name.replace("-products", " products")

@@ -1,7 +1,9 @@
 // Prints one core's peak rate with each multiplying instruction that it has, on registers alone.
 // A line is the operands' bits, the instruction's name and the operations a second.
+// Its one argument is the number of steps to time for each.
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 
 #include "amx.h"
 #include "instruction_sets.h"
@@ -9,14 +11,15 @@
 
 using namespace rollserve;
 
+int timed_steps;
+
 template <class F>
 void report(int bits, const char* name, int64_t products, F step) {
-  constexpr int kSteps = 1 << 25;
-  step(kSteps / 8);  // for the core's clock to settle
+  step(timed_steps / 8);  // for the core's clock to settle
   const auto began = std::chrono::steady_clock::now();
-  step(kSteps);
+  step(timed_steps);
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - began;
-  std::printf("%d %s %g\n", bits, name, 2. * products * kSteps / seconds.count());
+  std::printf("%d %s %g\n", bits, name, 2. * products * timed_steps / seconds.count());
 }
 
 // Each sum has an operand of its own, or the compiler would multiply once for all of them.
@@ -40,7 +43,8 @@ void report_vectors(int bits, const char* name, int per_lane, Add add) {
   report_vectors<Sums>(bits, name, per_lane,    \
                        [](Sums sums, Bits a, Bits b) { return add(sums, a, b); })
 
-int main() {
+int main(int, char** arguments) {
+  timed_steps = std::atoi(arguments[1]);
   REPORT(32, "FMA", 1, Vec, Fp32Dot::add);
   REPORT(8, "16-bit-products", 2, Ints, ShortDot::add);
 #if HAS_NIBBLE_DOT

@@ -38,7 +38,7 @@ _FILL_CACHE = Workload("fill", 1, 6, (1024, 1024), (1, 1))
 
 
 @contextmanager
-def rollserve(model: Model, **options: object) -> Iterator[Measure]:
+def rollserve(model: Model, **options: object) -> Iterator[servers.Running]:
     config = json.loads((model.folder / "config.json").read_text())
     width = config["hidden_size"] * config["num_key_value_heads"] // config["num_attention_heads"]
     token_bytes = 2 * config["num_hidden_layers"] * width * (2 if servers.HAS_BF16 else 4)
@@ -153,7 +153,7 @@ def describe(
             rows.append([f"**{ours} / its best peer**", *map("**{:.2f}x**".format, ratios), ""])
         shares = (share_of_ceiling(figures[ours][workload.name]) for workload in workloads)
         rows.append([f"{ours} / the ceiling", *shares, ""])
-        highest = (Machine.best_of(readings).ceiling(model, w, bits) for w in workloads)
+        highest = (Machine.over(readings, max).ceiling(model, w, bits) for w in workloads)
         least = map("{:.0%}".format, map(truediv, speeds, highest))
         rows.append([f"{ours} / the ceiling at the best rates", *least, ""])
     header = ["Tokens a second", *(w.name for w in workloads), "Longest pause in chat, s"]
