@@ -53,6 +53,27 @@ def test_products_and_lookups_are_bit_identical(ops, rows, width, depth, gated, 
         assert torch.equal(found.view(torch.int32), affine.weight.float().view(torch.int32))
 
 
+@given(
+    st.integers(0, 26) | st.integers(140, 160),
+    st.sampled_from([256, 288, 1056]),
+    st.sampled_from([256, 544]),
+    st.sampled_from(["silu", "gelu_tanh"]),
+    st.booleans(),
+    st.integers(0, 999),
+)
+def test_an_mlp_gives_the_bits_of_its_two_layers(ops, rows, units, width, activation, gated, seed):
+    torch.manual_seed(seed)
+    up, gate, down = (
+        Affine(weights(*shape).nan_to_num().clamp(-9, 9), torch.randn(shape[0]))
+        for shape in [(units, width), (units, width), (width, units)]
+    )
+    up, down = ops.linear(up, activation, gate if gated else None), ops.linear(down)
+    x, residual = (ops.rows(torch.randn(rows, width)) for _ in range(2))
+    assert torch.equal(
+        ops.tensor(ops.mlp(x, up, down, residual)), ops.tensor(down(up(x), residual))
+    )
+
+
 def test_trained_weights_shrink_by_nearly_a_quarter_and_arbitrary_bits_stay_as_they_are(ops):
     torch.manual_seed(0)
     weight = weights(160, 2048)

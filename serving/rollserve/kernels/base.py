@@ -331,6 +331,9 @@ class Ops(Protocol):
         If either of a gate and its value is already quantised, they must have the same layout.
         """
 
+    def mlp(self, x: Rows, up: Linear, down: Linear, residual: Rows | None = None) -> Rows:
+        """down(up(x)) + residual, exactly as two calls give it, but in one kernel if it can."""
+
     def block_diagonal(self, weights: Tensor) -> Callable[[Rows], Rows]:
         """Builds a linear op from [blocks, outputs, inputs], each block with its own inputs."""
 

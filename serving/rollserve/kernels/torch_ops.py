@@ -15,11 +15,13 @@ from rollserve.kernels.base import (
     Affine,
     AttentionParams,
     Batch,
+    Linear,
     LinearParams,
     NormParams,
     RecurrentParams,
     Rotary,
     Routing,
+    Rows,
 )
 from rollserve.kernels.quantize import quantize
 from rollserve.kernels.quantized_matrix import QuantizedMatrix, dense
@@ -105,6 +107,9 @@ class TorchOps:
             return self.place(Affine(dense(weight), params.bias), self.dtype)
 
         return TorchLinear(placed(affine), activation, placed(gate) if gate else None)
+
+    def mlp(self, x: Rows, up: Linear, down: Linear, residual: Rows | None = None) -> Rows:
+        return down(up(x), residual)
 
     def block_diagonal(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
         blocks = self.place(Affine(weights), self.dtype).weight

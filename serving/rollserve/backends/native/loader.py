@@ -45,6 +45,9 @@ class ModelLoader:
     def linear(self, spec: LinearSpec) -> "LinearLayer":
         return LinearLayer(spec, self)
 
+    def mlp(self, up: LinearSpec, down: LinearSpec) -> "MlpLayer":
+        return MlpLayer(self.linear(up), self.linear(down))
+
     def norm(self, spec: NormSpec) -> Norm:
         return self.ops.norm(self.norm_params(spec))
 
@@ -70,18 +73,30 @@ class LinearLayer:
     """A block's linear op, with its LoRA deltas and, if its inputs are split, its all-reduce."""
 
     def __init__(self, spec: LinearSpec, loader: ModelLoader) -> None:
-        self._op = loader.linear_op(spec)
+        self.op = loader.linear_op(spec)
         self._lora_key = lora_key(loader.prefix, spec)
-        self._summed_over = WHOLE if spec.split_inputs is None else loader.shard
+        self.summed_over = WHOLE if spec.split_inputs is None else loader.shard
 
     def __call__(self, x: Rows, context: ForwardContext, residual: Rows | None = None) -> Rows:
         if context.output_rows is not None:
             x, context = context.select(x), context.selected
-        delta, shard = context.lora.delta(self._lora_key, x), self._summed_over
+        delta, shard = context.lora.delta(self._lora_key, x), self.summed_over
         if shard.tp_size == 1:
-            return self._op(x, residual, delta)
-        partial_sum = self._op(x, residual if shard.is_first else None, delta)
+            return self.op(x, residual, delta)
+        partial_sum = self.op(x, residual if shard.is_first else None, delta)
         return shard.sum_over_ranks(partial_sum, context.ops)
+
+
+class MlpLayer:
+    """Two linear layers in a row. They run as one op, but not with LoRA or an all-reduce."""
+
+    def __init__(self, up: LinearLayer, down: LinearLayer) -> None:
+        self._up, self._down = up, down
+
+    def __call__(self, x: Rows, context: ForwardContext, residual: Rows | None = None) -> Rows:
+        if context.lora.is_empty and self._down.summed_over.tp_size == 1:
+            return context.ops.mlp(context.select(x), self._up.op, self._down.op, residual)
+        return self._down(self._up(x, context), context.selected, residual)
 
 
 class NormLayer:

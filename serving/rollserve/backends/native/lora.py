@@ -85,6 +85,10 @@ class LoraBatch:
             return self
         return LoraBatch([self._adapters[row] for row in self._output_rows], self._ops)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._rows
+
     def delta(self, key: Hashable, x: Rows) -> Rows | None:
         """Returns what the adapters add to one linear op's output, or None if none changes it."""
         ops = self._ops

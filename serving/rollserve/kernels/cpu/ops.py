@@ -144,6 +144,11 @@ class CpuOps:
     ) -> "PackedLinear":
         return PackedLinear(self, affine, activation, gate, bits)
 
+    def mlp(self, x: Rows, up: Linear, down: Linear, residual: Rows | None = None) -> Rows:
+        if isinstance(up, PackedLinear) and isinstance(down, PackedLinear):
+            return up.kernel.call_mlp(self.stream, down.kernel, x, residual, self.mixed_precision)
+        return down(up(x), residual)
+
     def block_diagonal(self, weights: Tensor) -> Callable[[Rows], Rows]:
         kernel = self.kernels.BlockDiagonal([self.linear(Affine(own)).kernel for own in weights])
         return lambda x: kernel.call(self.stream, x, self.mixed_precision)

@@ -33,6 +33,10 @@ class LowRank(NamedTuple):
 
 
 class LoraDeltas(Protocol):
+    @property
+    def is_empty(self) -> bool:
+        """Whether no row has an adapter."""
+
     def delta(self, key: Hashable, x: Rows) -> Rows | None:
         """Returns what the rows' adapters add to this linear op's sums, if any changes it."""
 
@@ -88,6 +92,9 @@ class Loader(Protocol):
 
     def linear(self, spec: LinearSpec) -> Layer:
         """Returns a linear layer, with its LoRA deltas and its all-reduce."""
+
+    def mlp(self, up: LinearSpec, down: LinearSpec) -> Layer:
+        """Returns two such layers, the second of which takes the first's outputs."""
 
     def linear_op(self, spec: LinearSpec) -> Linear:
         """Returns the bare op, without either."""

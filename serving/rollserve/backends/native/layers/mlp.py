@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from rollserve.backends.native.layers.base import ForwardContext, LayerSpec, Loader
+from rollserve.backends.native.layers.base import Layer, LayerSpec, Loader
 from rollserve.backends.native.layers.weight_specs import LinearSpec, Part
 from rollserve.backends.native.shard import Shard
-from rollserve.kernels.base import Activation, Rows
+from rollserve.kernels.base import Activation
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,8 @@ class MlpSpec(LayerSpec):
             LinearSpec((down,), size, self.bias, split_inputs=units, ends_with="mlp output"),
         )
 
-    def build(self, loader: Loader) -> "Mlp":
-        return Mlp(self, loader)
+    def build(self, loader: Loader) -> Layer:
+        return loader.mlp(*self.weights(loader.shard))
 
     def can_split(self, tp_size: int) -> bool:
         return tp_size <= self.intermediate_size
-
-
-class Mlp:
-    def __init__(self, spec: MlpSpec, loader: Loader) -> None:
-        self.up, self.down = map(loader.linear, spec.weights(loader.shard))
-
-    def __call__(self, x: Rows, context: ForwardContext, residual: Rows | None = None) -> Rows:
-        return self.down(self.up(x, context), context.selected, residual)

@@ -115,7 +115,7 @@ Activations round_activations(const LinearArgs& a, int64_t tile_rows) {
   const int64_t slabs = ceil_div(q.columns(), kRotation);
   thread_local Scratch scales;
   const Split tiles(a.rows, tile_rows);
-  Activations x{RoundedRows(tiles, slabs, kRotation * sizeof(Level)),
+  Activations x{RoundedRows(tiles, slabs, kRotation * sizeof(Level), rounded_inputs),
                 q.groups,
                 scales.reserve<GroupScale>(tiles.count * tiles.length * q.groups),
                 {}};

@@ -97,6 +97,27 @@ struct Linear {
     return out;
   }
 
+  // Returns down(this(x)) + residual.
+  Rows call_mlp(Stream& stream, const Linear& down, const Rows& x, const Rows* residual,
+                bool mixed_precision) const {
+#if FOR_ZEN_4_AND_LATER
+    if (mixed_precision && gated && Format(format) == Format::kCompressed &&
+        down.format == format) {
+      REQUIRE(x.width == depth && down.depth == width);
+      const Rows out = stream.output(x.count, down.width);
+      LinearArgs first = args(), second = down.args();
+      first.x = stream.hold(x);
+      first.rows = second.rows = x.count;
+      second.residual = hold_residual(stream, residual, out);
+      second.out = out.data();
+      stream.add([first, second, up = *this, down] { fused_mlp(first, second); });
+      return out;
+    }
+#endif
+    const Rows hidden = call(stream, x, nullptr, nullptr, mixed_precision);
+    return down.call(stream, hidden, residual, nullptr, mixed_precision);
+  }
+
   Rows lookup(Stream& stream, Indices ids) const {
     REQUIRE(!gated);
     stream.check([ids, width = width] { REQUIRE(reach(ids) <= width); });

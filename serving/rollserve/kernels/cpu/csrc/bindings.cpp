@@ -110,6 +110,8 @@ EXPANDED_MODULE(MODULE_NAME, m) {
            "activation"_a, "gated"_a)
       .def("call", &Linear::call, "stream"_a, "x"_a, "residual"_a.none(), "lora_delta"_a.none(),
            "mixed_precision"_a)
+      .def("call_mlp", &Linear::call_mlp, "stream"_a, "down"_a, "x"_a, "residual"_a.none(),
+           "mixed_precision"_a)
       .def("lookup", &Linear::lookup);
   nb::class_<BlockDiagonal>(m, "BlockDiagonal")
       .def(nb::init<const std::vector<Linear>&>())

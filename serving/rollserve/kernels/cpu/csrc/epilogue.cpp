@@ -29,6 +29,23 @@ ALWAYS_INLINE void write(const LinearArgs& a, int64_t row, int64_t rows, int64_t
   }
 }
 
+#if FOR_ZEN_4_AND_LATER
+// Writes the first vector of each of one tile's rows, in bf16.
+void write_rounded(const RoundedRows& out, int64_t row, int64_t rows, int64_t panel,
+                   const PanelRow* sums) {
+  constexpr int kSlabs = kLanes / kCompressedSlab, kSlabBytes = 2 * kCompressedSlab;
+  const int64_t stride = out.slab_stride();
+  char* to = out.row(row) + panel * kSlabs * stride;
+  for (int64_t r = 0; r < rows; ++r, to += kSlabBytes) {
+    const Bits words = Bf16Dot::round(sums[r][0], Vec{});
+    UNROLL for (int s = 0; s < kSlabs; ++s) {
+      std::memcpy(to + s * stride, reinterpret_cast<const char*>(&words) + s * kSlabBytes,
+                  kSlabBytes);
+    }
+  }
+}
+#endif
+
 }  // namespace
 
 void epilogue(const LinearArgs& a, int64_t row, int64_t rows, int64_t panel, PanelRow* sums) {
@@ -46,6 +63,9 @@ void epilogue(const LinearArgs& a, int64_t row, int64_t rows, int64_t panel, Pan
       UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = activate(sums[r][v], activation);
     }
   });
+#if FOR_ZEN_4_AND_LATER
+  if (a.rounded_out) return write_rounded(*a.rounded_out, row, rows, panel, sums);
+#endif
   if (a.gated) return write(a, row, rows, panel * kLanes, sums, 0);
   UNROLL for (int v = 0; v < 2; ++v) write(a, row, rows, panel * kPanelWidth + v * kLanes, sums, v);
 }

@@ -25,6 +25,8 @@ struct Panels {
   Quantization quantization{};
 };
 
+struct RoundedRows;
+
 struct LinearArgs {
   const float* x;  // [rows, depth]
   Panels weight;
@@ -41,6 +43,7 @@ struct LinearArgs {
   bool mixed_precision = false;
   // To compute only some of the outputs: the panels are cut into `pieces` runs, and this is one.
   int64_t piece = 0, pieces = 1;
+  const RoundedRows* rounded_out = nullptr;  // in place of `out`, for `fused_mlp`
 
   int64_t first_panel() const { return weight.count * piece / pieces; }
   int64_t num_panels() const { return weight.count * (piece + 1) / pieces - first_panel(); }
@@ -109,6 +112,12 @@ void mixture_of_experts(const ExpertsArgs& args);
 #define COMPRESSES_BF16 1
 int64_t compressed_panel_bytes(const Panels& plain);
 void compress(const Panels& plain, char* out, int64_t panel_bytes);
+#endif
+
+#if FOR_ZEN_4_AND_LATER
+// down(up(x)) in mixed precision, where `up` is gated and both are compressed. The hidden units go
+// straight to bf16, which saves writing and reading them in fp32, and changes no output.
+void fused_mlp(LinearArgs up, const LinearArgs& down);
 #endif
 
 // out[i] = the weights of output ids[i], so that a tied embedding needs no second copy.

@@ -15,7 +15,7 @@ template <int Slab>
 RoundedRows round_rows(const LinearArgs& a, int64_t tile_rows) {
   constexpr int kRun = 512, kStep = 2 * kLanes, kPiece = std::min(Slab, kStep);
   const int64_t depth = a.weight.depth, padded = round_up(depth, kBf16Slab);
-  const RoundedRows rounded(Split(a.rows, tile_rows), padded / Slab, 2 * Slab);
+  const RoundedRows rounded(Split(a.rows, tile_rows), padded / Slab, 2 * Slab, rounded_inputs);
   const Split& tiles = rounded.tiles;
   const int64_t runs = ceil_div(padded, kRun), stride = rounded.slab_stride();
   parallel_rows(tiles.count * runs, tiles.length * kRun, [&](int64_t job) {
@@ -82,12 +82,19 @@ NO_INLINE void multiply_compressed(const LinearArgs& a, const RoundedRows& x, in
     Octets high[2];
     reader.high_bytes(group, high);
     const Word* words = reinterpret_cast<const Word*>(slab);
-    tile<Bf16Dot, 2>(sums, words, 2,
+    tile<Bf16Dot, 2>(sums, words, kCompressedSlab / 2,
                      [&](int64_t pair, Bits(&w)[2]) { reader.words(group, pair, high[pair], w); });
     slab += x.slab_stride();
     coming += pace;
   }
   epilogue(a, row, panel, sums);
+}
+
+void multiply_all_compressed(const LinearArgs& a, const RoundedRows& x) {
+  multiply_all(a, [&](auto rows, auto panels, auto... where) {
+    static_assert(decltype(panels)::value == 1);
+    multiply_compressed<decltype(rows)::value>(a, x, where...);
+  });
 }
 #endif
 
@@ -100,11 +107,7 @@ void linear_bf16(const LinearArgs& a) {
 #else
 #if COMPRESSES_BF16
   if (a.weight.format == Format::kCompressed) {
-    const RoundedRows x = round_rows<4>(a, kTileRows);
-    return multiply_all(a, [&](auto rows, auto panels, auto... where) {
-      static_assert(decltype(panels)::value == 1);
-      multiply_compressed<decltype(rows)::value>(a, x, where...);
-    });
+    return multiply_all_compressed(a, round_rows<kCompressedSlab>(a, kTileRows));
   }
 #endif
   const RoundedRows x = round_rows<kBf16Slab>(a, kTileRows);
@@ -113,6 +116,17 @@ void linear_bf16(const LinearArgs& a) {
   });
 #endif
 }
+
+#if FOR_ZEN_4_AND_LATER
+void fused_mlp(LinearArgs up, const LinearArgs& down) {
+  thread_local Scratch scratch;
+  const RoundedRows hidden(Split(up.rows, kTileRows), up.width / kCompressedSlab,
+                           2 * kCompressedSlab, scratch);
+  up.rounded_out = &hidden;
+  multiply_all_compressed(up, round_rows<kCompressedSlab>(up, kTileRows));
+  multiply_all_compressed(down, hidden);
+}
+#endif
 
 }  // namespace rollserve
 #endif

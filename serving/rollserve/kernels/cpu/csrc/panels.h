@@ -7,7 +7,7 @@
 #include "functions.h"
 #include "kernels.h"
 #include "pool.h"
-#include "scratch.h"
+#include "rounded_rows.h"
 
 namespace rollserve {
 
@@ -48,6 +48,12 @@ ALWAYS_INLINE void epilogue(const LinearArgs& a, int64_t row, int64_t panel,
 // Fetches what the epilogue will write and read, which the other cores' caches often hold.
 inline void prefetch_outputs(const LinearArgs& a, int64_t row, int64_t rows, int64_t panel) {
   const int64_t count = a.gated ? kLanes : kPanelWidth;
+  if (const RoundedRows* out = a.rounded_out) {
+    const int64_t bytes = kLanes / kCompressedSlab * out->slab_stride();
+    const char* own = out->row(row) + panel * bytes;
+    for (int64_t at = 0; at < bytes; at += kCacheLine) prefetch_to_write(own + at);
+    return;
+  }
   for (int64_t at = row * a.width + panel * count; rows > 0; --rows, at += a.width) {
     for (int64_t i = at; i < at + count; i += kCacheLine / sizeof(float)) {
       prefetch_to_write(a.out + i);
@@ -137,25 +143,6 @@ void multiply_all(const LinearArgs& a, const Multiply& multiply) {
     }
   });
 }
-
-// Activations, rounded to a product's type. A tile's rows lie together, as [slabs, rows, slab],
-// so that they are read in one stream.
-struct RoundedRows {
-  Split tiles;
-  int64_t slabs, slab_bytes;
-  char* data;
-
-  RoundedRows(Split tiles, int64_t slabs, int64_t slab_bytes)
-      : tiles(tiles), slabs(slabs), slab_bytes(slab_bytes) {
-    thread_local Scratch scratch;
-    data = scratch.reserve<char>(tiles.count * tile_bytes());
-  }
-  int64_t slab_stride() const { return tiles.length * slab_bytes; }
-  int64_t tile_bytes() const { return slabs * slab_stride(); }
-  char* row(int64_t row) const {
-    return data + row / tiles.length * tile_bytes() + row % tiles.length * slab_bytes;
-  }
-};
 
 void linear_bf16(const LinearArgs& args);
 void linear_compressed(const LinearArgs& args);
