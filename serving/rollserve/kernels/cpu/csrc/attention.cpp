@@ -84,10 +84,19 @@ void merge(Softmax& so_far, float* mixed, const Softmax& next, const float* next
   }
 }
 
+const float* input_of(const AttentionArgs& a, const Query& query) {
+  const int64_t heads_in_row = a.heads + (a.only_queries ? 0 : 2 * a.cache.kv_heads);
+  return a.qkv + (query.token * heads_in_row + query.head) * a.cache.head_dim;
+}
+
+float* output_of(const AttentionArgs& a, const Query& query) {
+  return a.out + (query.token * a.heads + query.head) * a.cache.head_dim;
+}
+
 void write_output(const AttentionArgs& a, const Query& query, const Softmax& softmax,
                   const float* mixed) {
   const int64_t head_dim = a.cache.head_dim;
-  float* out = a.out + (query.token * a.heads + query.head) * head_dim;
+  float* out = output_of(a, query);
   const float sink = a.sinks ? exp(splat(a.sinks[query.head] - softmax.top))[0] : 0;
   const float inverse = 1 / (reduce(softmax.total, std::plus<>()) + sink);
   for (int64_t d = 0; d < head_dim; d += kLanes) {
@@ -99,8 +108,7 @@ void write_output(const AttentionArgs& a, const Query& query, const Softmax& sof
 template <int PerWord>
 void read_query(const AttentionArgs& a, const Query& query, Word* words) {
   const int64_t head_dim = a.cache.head_dim;
-  const int64_t heads_in_row = a.heads + (a.only_queries ? 0 : 2 * a.cache.kv_heads);
-  const float* x = a.qkv + (query.token * heads_in_row + query.head) * head_dim;
+  const float* x = input_of(a, query);
   float scale = a.scale;
   if (const auto [strength, period, offset] = a.temperature; strength) {
     scale *= 1 + strength * std::log1p(float((query.sees.end - 1 + offset) / period));
@@ -174,6 +182,11 @@ void attend(const AttentionArgs& a, const std::vector<Job>& jobs, size_t number,
   Query queries[kMaxRows];
   for (int64_t r = 0; r < job.count; ++r) {
     queries[r] = query_of(a, job, r);
+    // Tokens' rows lie too far apart for the CPU to foresee.
+    prefetch_array<prefetch_to_l1>(input_of(a, queries[r]), a.cache.head_dim);
+    prefetch_array<prefetch_to_write>(output_of(a, queries[r]), a.cache.head_dim);
+  }
+  for (int64_t r = 0; r < job.count; ++r) {
     read_query<Products::kPerWord>(a, queries[r], vectors + r * dim);
   }
 

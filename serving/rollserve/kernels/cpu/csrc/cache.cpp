@@ -10,6 +10,9 @@
 namespace rollserve {
 namespace {
 
+// A prompt's rows have left this core's caches by now, so they are prefetched this far ahead.
+constexpr int kValuesAhead = 1024, kTokensAhead = 4;
+
 // Rotates the pairs (x[i * Step], x[i * Step + gap]).
 template <int Step>
 void rotate(float* x, int64_t gap, const float* cos, const float* sin, int64_t pairs) {
@@ -73,6 +76,7 @@ void rotate_and_cache(const WriteArgs& a) {
     norm_in_place(a.value_norm, qkv + (a.heads + kv_heads) * dim, kv_heads * dim);
     for (int64_t head = 0; a.cos_sin && head < a.heads + kv_heads; ++head) {
       const float* cos = a.cos_sin + a.rope_rows[token] * 2 * a.pairs;
+      prefetch_array<prefetch_to_write>(qkv + head * dim + kValuesAhead, dim);
       if (a.interleaved) {
         rotate<2>(qkv + head * dim, 1, cos, cos + a.pairs, a.pairs);
       } else {
@@ -85,6 +89,14 @@ void rotate_and_cache(const WriteArgs& a) {
   parallel_rows(cache.kv_heads, 2 * a.tokens * dim, [&](int64_t head) {
     for (int64_t token = 0; token < a.tokens; ++token) {
       const float* key = a.qkv + token * width + (a.heads + head) * dim;
+      if (token + kTokensAhead < a.tokens) {
+        prefetch_array<prefetch_to_l1>(key + kTokensAhead * width, dim);
+        prefetch_array<prefetch_to_l1>(key + kTokensAhead * width + cache.kv_heads * dim, dim);
+      }
+      if (a.slot_mapping[token] % kBlockSize == 0 && token + kBlockSize < a.tokens) {
+        const int64_t next_block = a.slot_mapping[token + kBlockSize] / kBlockSize;
+        prefetch_array<prefetch_to_write>(cache.keys(next_block, head), 2 * cache.half_page());
+      }
       write(cache, a.slot_mapping[token], head, key, key + cache.kv_heads * dim);
     }
   });

@@ -92,6 +92,12 @@ ALWAYS_INLINE void prefetch_non_temporal(const void* address) { __builtin_prefet
 
 ALWAYS_INLINE void prefetch_to_write(const void* address) { __builtin_prefetch(address, 1, 3); }
 
+// Prefetches each cache line of an array, in one of those ways.
+template <void (*Prefetch)(const void*), class T>
+ALWAYS_INLINE void prefetch_array(const T* first, int64_t count) {
+  for (int64_t i = 0; i < count; i += kCacheLine / sizeof(T)) Prefetch(first + i);
+}
+
 ALWAYS_INLINE Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(numbers);
