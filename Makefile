@@ -278,6 +278,7 @@ bench: bench-overhead bench-vllm ## Install the peers, measure everything, and u
 	  HuggingFaceTB/SmolLM2-1.7B-Instruct
 	$(RACE) --only '^(?!.*(generate|scheduler|int4|q4))' --at-once 3 --workload single \
 	  --workload crowd --workload prefill ibm-granite/granite-3.1-1b-a400m-instruct
+	$(BIN)/python -m benchmarks.share --write
 	$(BIN)/python -m benchmarks.hybrid --write
 	$(BIN)/python -m benchmarks.large --write
 	$(BIN)/python -m benchmarks.speculation --write

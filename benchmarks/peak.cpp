@@ -1,6 +1,6 @@
 // Prints one core's peak rate with each multiplying instruction that it has, on registers alone.
 // A line is the operands' bits, the instruction's name and the operations a second.
-// Its one argument is the number of steps to time for each.
+// An argument sets the number of steps to time for each.
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -11,7 +11,7 @@
 
 using namespace rollserve;
 
-int timed_steps;
+int timed_steps = 1 << 25;
 
 template <class F>
 void report(int bits, const char* name, int64_t products, F step) {
@@ -43,8 +43,8 @@ void report_vectors(int bits, const char* name, int per_lane, Add add) {
   report_vectors<Sums>(bits, name, per_lane,    \
                        [](Sums sums, Bits a, Bits b) { return add(sums, a, b); })
 
-int main(int, char** arguments) {
-  timed_steps = std::atoi(arguments[1]);
+int main(int count, char** arguments) {
+  if (count > 1) timed_steps = std::atoi(arguments[1]);
   REPORT(32, "FMA", 1, Vec, Fp32Dot::add);
   REPORT(8, "16-bit-products", 2, Ints, ShortDot::add);
 #if HAS_NIBBLE_DOT

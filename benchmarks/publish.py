@@ -16,4 +16,7 @@ def publish(name: str, text: str, write: bool) -> None:
     print(text)
     if write:
         marks = re.compile(f"(?s)(<!-- {name} -->\n).*?(<!-- /{name} -->)")
-        PAGE.write_text(marks.sub(lambda found: f"{found[1]}{text}\n{found[2]}", PAGE.read_text()))
+        page, count = marks.subn(lambda found: f"{found[1]}{text}\n{found[2]}", PAGE.read_text())
+        if not count:
+            raise SystemExit(f"{PAGE} has no place for it. Add <!-- {name} --> and its end mark.")
+        PAGE.write_text(page)

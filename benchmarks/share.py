@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 
 from benchmarks import servers, speed
 from benchmarks.ceiling import Gauge, Machine, describe_machine
@@ -27,15 +28,13 @@ def take_turn(server: Running, workload: Workload, gauge: Gauge) -> tuple[float,
     with ThreadPoolExecutor(1) as pool:
         turn = pool.submit(lambda: (measure(server.url, workload), time.perf_counter()))
         while wait([turn], _SECONDS_BETWEEN_READINGS).not_done:
-            try:
+            with ExitStack() as resuming:
                 for process in processes:
+                    resuming.callback(process.resume)
                     process.suspend()
                 suspended = time.perf_counter()
                 readings.append(gauge.measure(repeats=1))
                 pauses.append((suspended, time.perf_counter()))
-            finally:
-                for process in processes:
-                    process.resume()
     if not readings:
         raise SystemExit("The turn ended before its first reading. Choose a larger model.")
     result, ended = turn.result()
