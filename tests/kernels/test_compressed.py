@@ -67,6 +67,8 @@ def test_an_mlp_gives_the_bits_of_its_two_layers(ops, rows, units, width, activa
         Affine(weights(*shape).nan_to_num().clamp(-9, 9), torch.randn(shape[0]))
         for shape in [(units, width), (units, width), (width, units)]
     )
+    for parts in ([gate, up] if gated else [up], [down]):  # or there would be nothing to fuse
+        assert pack_compressed([part.weight for part in parts], ops.kernels, ops.arena) is not None
     up, down = ops.linear(up, activation, gate if gated else None), ops.linear(down)
     x, residual = (ops.rows(torch.randn(rows, width)) for _ in range(2))
     assert torch.equal(

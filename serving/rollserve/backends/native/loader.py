@@ -88,7 +88,10 @@ class LinearLayer:
 
 
 class MlpLayer:
-    """Two linear layers in a row. They run as one op, but not with LoRA or an all-reduce."""
+    """Two linear layers in a row. They run as one op, but not with LoRA or an all-reduce.
+
+    One row's adapter parts them for the whole step, which is safe as both ways give the same bits.
+    """
 
     def __init__(self, up: LinearLayer, down: LinearLayer) -> None:
         self._up, self._down = up, down

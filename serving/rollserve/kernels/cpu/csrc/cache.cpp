@@ -11,7 +11,7 @@ namespace rollserve {
 namespace {
 
 // A prompt's rows have left this core's caches by now, so they are prefetched this far ahead.
-constexpr int kValuesAhead = 1024, kTokensAhead = 4;
+constexpr int kFloatsAhead = 1024, kTokensAhead = 4;
 
 // Rotates the pairs (x[i * Step], x[i * Step + gap]).
 template <int Step>
@@ -76,7 +76,7 @@ void rotate_and_cache(const WriteArgs& a) {
     norm_in_place(a.value_norm, qkv + (a.heads + kv_heads) * dim, kv_heads * dim);
     for (int64_t head = 0; a.cos_sin && head < a.heads + kv_heads; ++head) {
       const float* cos = a.cos_sin + a.rope_rows[token] * 2 * a.pairs;
-      prefetch_array<prefetch_to_write>(qkv + head * dim + kValuesAhead, dim);
+      prefetch_array<prefetch_to_write>(qkv + head * dim + kFloatsAhead, dim);
       if (a.interleaved) {
         rotate<2>(qkv + head * dim, 1, cos, cos + a.pairs, a.pairs);
       } else {

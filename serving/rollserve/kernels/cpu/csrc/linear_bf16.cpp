@@ -13,7 +13,7 @@ constexpr int kSlabWords = kBf16Slab / 2;
 // that no two threads write to one cache line.
 template <int Slab>
 RoundedRows round_rows(const LinearArgs& a, int64_t tile_rows) {
-  constexpr int kRun = 512, kStep = 2 * kLanes, kPiece = std::min(Slab, kStep);
+  constexpr int kRun = 512, kStep = 2 * kLanes, kPerStore = std::min(Slab, kStep);
   const int64_t depth = a.weight.depth, padded = round_up(depth, kBf16Slab);
   const RoundedRows rounded(Split(a.rows, tile_rows), padded / Slab, 2 * Slab, rounded_inputs);
   const Split& tiles = rounded.tiles;
@@ -27,9 +27,9 @@ RoundedRows round_rows(const LinearArgs& a, int64_t tile_rows) {
         const float* x = a.x + (first + r) * depth + k;
         const Bits words =
             Bf16Dot::round(load_first(x, depth - k), load_first(x + kLanes, depth - k - kLanes));
-        UNROLL for (int i = 0; i < kStep; i += kPiece) {
+        UNROLL for (int i = 0; i < kStep; i += kPerStore) {
           char* to = tile + (k + i) / Slab * stride + (r * Slab + (k + i) % Slab) * 2;
-          std::memcpy(to, reinterpret_cast<const char*>(&words) + 2 * i, 2 * kPiece);
+          std::memcpy(to, reinterpret_cast<const char*>(&words) + 2 * i, 2 * kPerStore);
         }
       }
     }
@@ -69,7 +69,7 @@ NO_INLINE void multiply_compressed(const LinearArgs& a, const RoundedRows& x, in
                                    int64_t panel, Fetch fetch) {
   using namespace compressed;
   Reader reader(a.weight, panel);
-  const int64_t groups = a.weight.depth / 4;
+  const int64_t groups = a.weight.depth / kCompressedSlab;
   // The panel's header and escapes are prefetched too, so this goes a little faster than its reads.
   const int64_t pace = ceil_div(a.weight.panel_bytes, groups * fetch.among);
   const char* coming = panel_start(a.weight, panel) + fetch.ahead;

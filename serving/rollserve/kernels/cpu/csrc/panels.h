@@ -30,7 +30,7 @@ ALWAYS_INLINE Vec widen_bf16(const char* words, int half) {
 
 using PanelRow = Vec[2];  // one row's sums over one panel
 
-// Turns some rows' sums into outputs. It overwrites them.
+// Turns some rows' sums into outputs. It overwrites `sums`.
 void epilogue(const LinearArgs& a, int64_t row, int64_t rows, int64_t panel, PanelRow* sums);
 
 // The same for a tile, whose sums are copied so that they can stay in registers until now.
@@ -45,8 +45,9 @@ ALWAYS_INLINE void epilogue(const LinearArgs& a, int64_t row, int64_t panel,
   }
 }
 
-// Fetches what the epilogue will write and read, which the other cores' caches often hold.
-inline void prefetch_outputs(const LinearArgs& a, int64_t row, int64_t rows, int64_t panel) {
+// Fetches what the epilogue will write and read, which the other cores' caches often hold. It must
+// be inlined: GCC drops the calls of a function that only prefetches.
+ALWAYS_INLINE void prefetch_outputs(const LinearArgs& a, int64_t row, int64_t rows, int64_t panel) {
   const int64_t count = a.gated ? kLanes : kPanelWidth;
   if (const RoundedRows* out = a.rounded_out) {
     const int64_t bytes = kLanes / kCompressedSlab * out->slab_stride();
@@ -71,8 +72,8 @@ struct Prefetch {
   static ALWAYS_INLINE void line(const char* address) { prefetch(address); }
 };
 
-// For a lone tile on Zen 5, which reads 5% faster so. Such lines are the first to leave L2, so they
-// would not last for a second tile.
+// For a lone tile on Zen 4 and later. It makes Zen 5 read 5% faster. Non-temporal lines are the
+// first to leave L2, so they would not last for a second tile.
 struct NonTemporalPrefetch : Prefetch {
   // The more arithmetic there is between its reads, the longer a lead it needs.
   explicit NonTemporalPrefetch(int64_t rows) : Prefetch{(5 + rows) << 10, 1} {}

@@ -6,7 +6,6 @@
 #include <cstring>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 // With SOFTWARE_MODEL, a test's header stands in for instructions that its machine may lack.
 #if defined(__x86_64__) && !defined(SOFTWARE_MODEL)
