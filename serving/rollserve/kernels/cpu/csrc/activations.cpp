@@ -3,6 +3,7 @@
 // They are put in the order of the weights' columns, rotated if those are, and rounded. As integers
 // they have a scale for each of the weights' groups.
 #include <functional>
+#include <vector>
 
 #include "quantized.h"
 

@@ -6,6 +6,7 @@
 #include <cfloat>
 #include <cmath>
 #include <functional>
+#include <vector>
 
 #include "attention_jobs.h"
 #include "attention_products.h"

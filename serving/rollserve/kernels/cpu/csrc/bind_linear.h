@@ -76,6 +76,7 @@ struct Linear {
 
   // Returns the kernel's arguments, but for those that differ from call to call.
   LinearArgs args() const {
+    REQUIRE(activation >= 0 && activation < kNumActivations);
     return {nullptr, panels(), data_or_null(bias), Activation(activation), gated, nullptr, nullptr,
             0,       width};
   }

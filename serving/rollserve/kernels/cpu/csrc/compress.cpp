@@ -1,6 +1,7 @@
 // Compresses plain bf16 panels to the format of compressed.h.
 #include <numeric>
 #include <stdexcept>
+#include <vector>
 
 #include "compressed.h"
 

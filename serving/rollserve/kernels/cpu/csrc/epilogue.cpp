@@ -37,11 +37,8 @@ void write_rounded(const RoundedRows& out, int64_t row, int64_t rows, int64_t pa
   const int64_t stride = out.slab_stride();
   char* to = out.row(row) + panel * kSlabs * stride;
   for (int64_t r = 0; r < rows; ++r, to += kSlabBytes) {
-    const Bits words = Bf16Dot::round(sums[r][0], Vec{});
-    UNROLL for (int s = 0; s < kSlabs; ++s) {
-      std::memcpy(to + s * stride, reinterpret_cast<const char*>(&words) + s * kSlabBytes,
-                  kSlabBytes);
-    }
+    RoundedRows::store_across<kSlabBytes, 2 * kLanes>(to, stride,
+                                                      Bf16Dot::round(sums[r][0], Vec{}));
   }
 }
 #endif

@@ -81,7 +81,7 @@ ALWAYS_INLINE Vec activate(Vec x, Activation activation) {
 // Calls f with the activation as a compile-time constant.
 template <class F>
 ALWAYS_INLINE void with_activation(Activation activation, F f) {
-  with_constant<int(Activation::kSwigluOai) + 1>(int(activation) + 1, [&](auto number) {
+  with_constant<kNumActivations>(int(activation) + 1, [&](auto number) {
     f(std::integral_constant<Activation, Activation(decltype(number)::value - 1)>{});
   });
 }

@@ -9,6 +9,7 @@ namespace rollserve {
 
 // Numbered as in ops.py.
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kSwigluOai };
+constexpr int kNumActivations = 8;
 enum class Format { kFp32, kFp16, kBf16, kCompressed, kQuantized };
 
 // As in packing.py.

@@ -13,7 +13,7 @@ constexpr int kSlabWords = kBf16Slab / 2;
 // that no two threads write to one cache line.
 template <int Slab>
 RoundedRows round_rows(const LinearArgs& a, int64_t tile_rows) {
-  constexpr int kRun = 512, kStep = 2 * kLanes, kPerStore = std::min(Slab, kStep);
+  constexpr int kRun = 512, kStep = 2 * kLanes;
   const int64_t depth = a.weight.depth, padded = round_up(depth, kBf16Slab);
   const RoundedRows rounded(Split(a.rows, tile_rows), padded / Slab, 2 * Slab, rounded_inputs);
   const Split& tiles = rounded.tiles;
@@ -27,10 +27,8 @@ RoundedRows round_rows(const LinearArgs& a, int64_t tile_rows) {
         const float* x = a.x + (first + r) * depth + k;
         const Bits words =
             Bf16Dot::round(load_first(x, depth - k), load_first(x + kLanes, depth - k - kLanes));
-        UNROLL for (int i = 0; i < kStep; i += kPerStore) {
-          char* to = tile + (k + i) / Slab * stride + (r * Slab + (k + i) % Slab) * 2;
-          std::memcpy(to, reinterpret_cast<const char*>(&words) + 2 * i, 2 * kPerStore);
-        }
+        char* to = tile + k / Slab * stride + (r * Slab + k % Slab) * 2;
+        RoundedRows::store_across<2 * Slab>(to, stride, words);
       }
     }
   });

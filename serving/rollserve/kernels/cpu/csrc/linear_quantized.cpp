@@ -4,6 +4,8 @@
 // those faster, and else of 16. Sums within a group are exact, and groups are added in order, so
 // neither batch mates nor the choice of instruction change them. FP8 and tables of floats meet
 // activations in fp32, or in mixed precision FP8 meets bf16.
+#include <vector>
+
 #include "amx.h"
 #include "quantized.h"
 

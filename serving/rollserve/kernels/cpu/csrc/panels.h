@@ -51,15 +51,11 @@ ALWAYS_INLINE void prefetch_outputs(const LinearArgs& a, int64_t row, int64_t ro
   const int64_t count = a.gated ? kLanes : kPanelWidth;
   if (const RoundedRows* out = a.rounded_out) {
     const int64_t bytes = kLanes / kCompressedSlab * out->slab_stride();
-    const char* own = out->row(row) + panel * bytes;
-    for (int64_t at = 0; at < bytes; at += kCacheLine) prefetch_to_write(own + at);
-    return;
+    return prefetch_array<prefetch_to_write>(out->row(row) + panel * bytes, bytes);
   }
   for (int64_t at = row * a.width + panel * count; rows > 0; --rows, at += a.width) {
-    for (int64_t i = at; i < at + count; i += kCacheLine / sizeof(float)) {
-      prefetch_to_write(a.out + i);
-      if (a.residual) prefetch(a.residual + i);
-    }
+    prefetch_array<prefetch_to_write>(a.out + at, count);
+    if (a.residual) prefetch_array<prefetch>(a.residual + at, count);
   }
 }
 

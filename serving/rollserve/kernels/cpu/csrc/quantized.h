@@ -2,6 +2,8 @@
 // them.
 #pragma once
 
+#include <vector>
+
 #include "panels.h"
 
 namespace rollserve {

@@ -25,6 +25,15 @@ struct RoundedRows {
   char* row(int64_t row) const {
     return data + row / tiles.length * tile_bytes() + row % tiles.length * slab_bytes;
   }
+
+  // Stores the first `Bytes` of a row's words. Those that overflow a slab go on in the next.
+  template <int SlabBytes, int Bytes = sizeof(Bits)>
+  static ALWAYS_INLINE void store_across(char* to, int64_t slab_stride, Bits words) {
+    constexpr int kEach = std::min(SlabBytes, Bytes);
+    UNROLL for (int at = 0; at < Bytes; at += kEach, to += slab_stride) {
+      std::memcpy(to, reinterpret_cast<const char*>(&words) + at, kEach);
+    }
+  }
 };
 
 // Where a thread keeps the rounded inputs of the linear kernel that it is running.
