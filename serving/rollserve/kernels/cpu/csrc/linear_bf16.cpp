@@ -13,7 +13,7 @@ constexpr int kSlabWords = kBf16Slab / 2;
 // that no two threads write to one cache line.
 template <int Slab>
 RoundedRows round_rows(const LinearArgs& a, int64_t tile_rows) {
-  constexpr int kRun = 512, kStep = 2 * kLanes;
+  constexpr int kRun = 512, kStep = 2 * kLanes, kDepthsAhead = 128;
   const int64_t depth = a.weight.depth, padded = round_up(depth, kBf16Slab);
   const RoundedRows rounded(Split(a.rows, tile_rows), padded / Slab, 2 * Slab, rounded_inputs);
   const Split& tiles = rounded.tiles;
@@ -23,8 +23,12 @@ RoundedRows round_rows(const LinearArgs& a, int64_t tile_rows) {
     const int64_t begin = job % runs * kRun, end = std::min(begin + kRun, padded);
     char* tile = rounded.row(first);
     for (int64_t k = begin; k < end; k += kStep) {
+      // The CPU does not foresee so many short streams.
+      prefetch_array<prefetch_to_write>(tile + (k + kDepthsAhead) / Slab * stride,
+                                        2 * kStep * rows);
       for (int64_t r = 0; r < rows; ++r) {
         const float* x = a.x + (first + r) * depth + k;
+        prefetch_array<prefetch_to_l1>(x + kDepthsAhead, kStep);
         const Bits words =
             Bf16Dot::round(load_first(x, depth - k), load_first(x + kLanes, depth - k - kLanes));
         char* to = tile + k / Slab * stride + (r * Slab + k % Slab) * 2;

@@ -26,6 +26,9 @@ void norm_row(const NormWeights& w, const float* x, const float* residual, float
   const float scale = 1 / std::sqrt(variance + w.eps);
   for (int64_t i = 0; i < w.width; i += kLanes) {
     const int64_t left = w.width - i;
+    // For the next row, whose first pass has too little arithmetic to hide a miss.
+    prefetch_to_l1(x + w.width + i);
+    prefetch_to_write(out + w.width + i);
     Vec y = (load_first(x + i, left) - mean) * scale * load_first(w.weight + i, left);
     if (w.bias) y += load_first(w.bias + i, left);
     if (residual) y += load_first(residual + i, left);
