@@ -70,7 +70,7 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kLead = 4;  // blocks
+  static constexpr int kLead = 8;  // blocks
 
   void add(const Word* half) { half_pages_[count_++] = reinterpret_cast<const char*>(half); }
 

@@ -21,7 +21,7 @@ using Scores = float[kSegment];
 //   mix    out[r] = the sum of weights[r][position] * value, over the words that cover `span`.
 template <class Dot>
 struct VectorProducts {
-  static constexpr int kRows = kTileSums / kTileVecs, kPerWord = Dot::kPerWord;
+  static constexpr int kRows = kTileSums / 2, kPerWord = Dot::kPerWord;
 
   static void prepare(int64_t) {}
 
@@ -35,8 +35,9 @@ struct VectorProducts {
   static void mix(const Pages& pages, const Scores* weights, int64_t rows, Span span,
                   Prefetcher& ahead, float* out) {
     with_constant<kRows>(rows, [&](auto rows) {
-      for (int64_t d = 0; d < pages.cache.dim; d += kTileKeys) {
-        with_constant<kTileVecs>((pages.cache.dim - d) / kLanes, [&](auto vecs) {
+      constexpr int kVecs = most_vecs(decltype(rows)::value);
+      for (int64_t d = 0; d < pages.cache.dim; d += kVecs * kLanes) {
+        with_constant<kVecs>((pages.cache.dim - d) / kLanes, [&](auto vecs) {
           mix_columns<decltype(rows)::value, decltype(vecs)::value>(
               pages, weights, span.widened_to(kPerWord), d, ahead, out);
         });
@@ -45,23 +46,27 @@ struct VectorProducts {
   }
 
  private:
+  // Many rows get a narrow tile, and not two tiles: memory would stand idle during the second.
+  static constexpr int most_vecs(int rows) { return rows * kTileVecs > kTileSums ? 2 : kTileVecs; }
+
   template <int Rows>
   static void score_rows(const Pages& pages, const Word* queries, Span span, Prefetcher& ahead,
                          Scores* scores) {
+    constexpr int kVecs = most_vecs(Rows), kKeys = kVecs * kLanes;
     const int64_t dim = pages.cache.dim;
-    for (int32_t at = span.widened_to(kTileKeys).begin; at < span.end; at += kTileKeys) {
-      const Word* keys[kTileVecs];
-      UNROLL for (int v = 0; v < kTileVecs; ++v) {
+    for (int32_t at = span.widened_to(kKeys).begin; at < span.end; at += kKeys) {
+      const Word* keys[kVecs];
+      UNROLL for (int v = 0; v < kVecs; ++v) {
         const int32_t position = at + v * kLanes;
         keys[v] = pages.keys(position) + position % kBlockSize;
       }
-      Vec sums[Rows][kTileVecs] = {};
+      Vec sums[Rows][kVecs] = {};
       tile<Dot>(sums, queries, dim, dim / kPerWord, [&](int64_t d, Bits* k) {
-        ahead.advance(kTileVecs);
-        UNROLL for (int v = 0; v < kTileVecs; ++v) k[v] = load<Bits>(keys[v] + d * kBlockSize);
+        ahead.advance(kVecs);
+        UNROLL for (int v = 0; v < kVecs; ++v) k[v] = load<Bits>(keys[v] + d * kBlockSize);
       });
       UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (int v = 0; v < kTileVecs; ++v) {
+        UNROLL for (int v = 0; v < kVecs; ++v) {
           store(scores[r] + at % kSegment + v * kLanes, sums[r][v]);
         }
       }
