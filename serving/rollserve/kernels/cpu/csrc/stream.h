@@ -11,14 +11,15 @@
 #include <memory>
 #include <vector>
 
-#include "simd.h"
+#include "scratch.h"
 
 namespace rollserve {
 
 struct Buffer {
-  explicit Buffer(int64_t size) : size(size), vectors(new Vec[ceil_div(size, kLanes)]) {}
+  explicit Buffer(int64_t size) : size(size) {}
   const int64_t size;
-  const std::unique_ptr<Vec[]> vectors;
+  Scratch memory;
+  float* const data = memory.reserve<float>(std::max<int64_t>(size, 1));  // never null
 };
 
 // Activations, [count, width], which the stream may have yet to compute.
@@ -26,7 +27,7 @@ struct Rows {
   int64_t count, width;
   std::shared_ptr<Buffer> buffer = std::make_shared<Buffer>(count * width);
 
-  float* data() const { return reinterpret_cast<float*>(buffer->vectors.get()); }
+  float* data() const { return buffer->data; }
 };
 
 class Stream {
