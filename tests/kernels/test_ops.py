@@ -18,6 +18,7 @@ from rollserve.kernels.base import (
     on_tensors,
 )
 from rollserve.kernels.cpu import instruction_sets
+from rollserve.kernels.cpu import ops as cpu_ops
 from rollserve.kernels.quantize import quantize
 from tests.support.stepping import make_ops
 
@@ -291,6 +292,12 @@ def test_indices_out_of_range_are_errors_and_not_stray_accesses(ops):
     ):
         with pytest.raises(ValueError, match="kernel arguments"):
             mistake()
+
+
+def test_an_activation_that_the_kernels_lack_is_an_error_and_not_another_one(ops, monkeypatch):
+    monkeypatch.setattr(cpu_ops, "_ACTIVATIONS", (*cpu_ops._ACTIVATIONS, "mish"))
+    with pytest.raises(ValueError, match="kernel arguments"):
+        ops.linear(Affine(torch.randn(5, 4)), "mish")(torch.randn(2, 4))
 
 
 @pytest.mark.parametrize("length", [40, 200])
