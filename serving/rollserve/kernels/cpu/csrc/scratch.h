@@ -21,9 +21,11 @@ class Scratch {
     return static_cast<T*>(data_.get());
   }
 
+  int64_t bytes() const { return bytes_; }
+
  private:
-  // Small pages fall unevenly on L2's sets, so that a block which nearly fills it does not stay,
-  // and each of a tile's rows misses the TLB. The price is up to 2 MiB for each large buffer.
+  // Small pages fall unevenly on L2's sets, so that a block which nearly fills it does not stay.
+  // The price is up to 2 MiB for each of the few buffers that a thread grows this far.
   static constexpr int64_t kHugePage = 2 << 20, kHugeFrom = 256 << 10;
 
   void allocate(int64_t bytes) {

@@ -11,23 +11,16 @@
 #include <memory>
 #include <vector>
 
-#include "scratch.h"
+#include "buffer.h"
 
 namespace rollserve {
-
-struct Buffer {
-  explicit Buffer(int64_t size) : size(size) {}
-  const int64_t size;
-  Scratch memory;
-  float* const data = memory.reserve<float>(std::max<int64_t>(size, 1));  // never null
-};
 
 // Activations, [count, width], which the stream may have yet to compute.
 struct Rows {
   int64_t count, width;
   std::shared_ptr<Buffer> buffer = std::make_shared<Buffer>(count * width);
 
-  float* data() const { return buffer->data; }
+  float* data() const { return buffer->data(); }
 };
 
 class Stream {
