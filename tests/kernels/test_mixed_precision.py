@@ -142,7 +142,7 @@ def test_a_row_with_a_massive_value_keeps_16_bits_and_changes_no_other(name, gat
 
 
 @pytest.mark.parametrize("name", instruction_sets())
-@pytest.mark.parametrize("group", [1, 3])
+@pytest.mark.parametrize("group", [1, 3, 4])
 def test_sequences_that_read_a_prefix_together_get_what_each_would_alone(name, group):
     torch.manual_seed(0)
     ops, kv_heads, trunk = mixed(name, 1), 6, list(range(40))

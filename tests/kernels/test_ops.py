@@ -176,7 +176,7 @@ def test_norm(ops, rows, width, centre, bias, seed):
 def attention_specs(draw):
     torch.manual_seed(draw(SEEDS))
     kv_heads, head_dim = draw(st.integers(1, 3)), draw(st.sampled_from([2, 7, 20, 64, 80, 136]))
-    heads = kv_heads * draw(st.sampled_from([1, 2, 3, 7, 13]))
+    heads = kv_heads * draw(st.sampled_from([1, 2, 3, 7, 8, 12, 13]))
     angles = torch.randn(300, draw(st.integers(1, head_dim // 2))) * 3
     rotary = Rotary(torch.stack([angles.cos(), angles.sin()], 1), draw(st.booleans()))
 
@@ -275,6 +275,16 @@ def test_queued_ops_give_what_they_would_one_at_a_time(ops, program):
     assert torch.equal(
         run(queued, lambda x: x), run(queued, lambda x: queued.rows(queued.tensor(x)))
     )
+
+
+def test_large_activations_are_not_reused_while_anything_holds_them(ops):
+    queued, rng, held = ops.queued, random.Random(0), {}
+    for value in range(40):  # of 0.5 to 6 MiB, most of which come from a pool
+        rows = queued.rows(torch.full((rng.randint(128, 1536), 1024), float(value)))
+        held[value] = queued.tensor(queued.multiply(rows, queued.rows(torch.ones(1, 1024))))
+        if len(held) > 4:
+            del held[rng.choice(list(held))]
+        assert all((tensor == its_value).all() for its_value, tensor in held.items())
 
 
 def test_indices_out_of_range_are_errors_and_not_stray_accesses(ops):

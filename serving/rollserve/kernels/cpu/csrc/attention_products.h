@@ -8,6 +8,9 @@
 namespace rollserve {
 
 constexpr int kTileVecs = kRegisters / 8, kTileKeys = kTileVecs * kLanes;
+// With 32 registers, many queries get one tile of this width. Memory would stand idle during the
+// second of two wide ones.
+constexpr int kNarrowTileVecs = 2;
 static_assert(kBlockSize % kLanes == 0, "a vector of keys must lie within one block");
 static_assert(kSegment % kTileKeys == 0 && kSegment % kBlockSize == 0);
 
@@ -21,7 +24,7 @@ using Scores = float[kSegment];
 //   mix    out[r] = the sum of weights[r][position] * value, over the words that cover `span`.
 template <class Dot>
 struct VectorProducts {
-  static constexpr int kRows = kTileSums / 2, kPerWord = Dot::kPerWord;
+  static constexpr int kRows = kTileSums / kNarrowTileVecs, kPerWord = Dot::kPerWord;
 
   static void prepare(int64_t) {}
 
@@ -46,8 +49,9 @@ struct VectorProducts {
   }
 
  private:
-  // Many rows get a narrow tile, and not two tiles: memory would stand idle during the second.
-  static constexpr int most_vecs(int rows) { return rows * kTileVecs > kTileSums ? 2 : kTileVecs; }
+  static constexpr int most_vecs(int rows) {
+    return rows * kTileVecs > kTileSums ? kNarrowTileVecs : kTileVecs;
+  }
 
   template <int Rows>
   static void score_rows(const Pages& pages, const Word* queries, Span span, Prefetcher& ahead,

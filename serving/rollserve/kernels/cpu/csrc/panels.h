@@ -71,8 +71,8 @@ struct Prefetch {
 // For a lone tile on Zen 4 and later. It makes Zen 5 read 5% faster. Non-temporal lines are the
 // first to leave L2, so they would not last for a second tile.
 struct NonTemporalPrefetch : Prefetch {
-  // The more arithmetic there is between its reads, the longer a lead it needs. A still longer
-  // one is slower, probably because the activations push its lines out of L1.
+  // The more arithmetic there is between its reads, the longer a lead it needs. Half as much
+  // again is slower, probably because the activations push its lines out of L1.
   explicit NonTemporalPrefetch(int64_t rows) : Prefetch{4096 + 512 * rows, 1} {}
 
   static ALWAYS_INLINE void line(const char* address) { prefetch_non_temporal(address); }
