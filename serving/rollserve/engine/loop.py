@@ -3,10 +3,13 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from queue import Empty
 from typing import Any, NamedTuple
 
+from rollserve.engine.burst import Burst
 from rollserve.engine.constraint import Constraint
 from rollserve.engine.grammar import MatcherBuilder, Vocabulary
 from rollserve.engine.host_sampling import HostSamplingRunner, SampleRows, sample_rows_in_numpy
@@ -93,6 +96,7 @@ class RollingEngine(ThreadedEngine):
         self._speculator = speculator
         self._target_step_seconds = target_step_seconds
         self._step_time = StepTime()
+        self._burst = Burst()
         self._model = model
         probe_token = model.tokenizer.letter % model.vocab_size
         self._recovery = Recovery(self._replay, scheduler, probe_token)
@@ -118,6 +122,9 @@ class RollingEngine(ThreadedEngine):
         return stats
 
     def _next_command(self) -> Command | None:
+        if self._live and (seconds := self._burst.seconds_to_wait(len(self._live))):
+            with suppress(Empty):
+                return self._commands.get(timeout=seconds)
         while self._live and self._commands.empty():
             self._step_began = time.monotonic()
             self._work()
@@ -134,6 +141,8 @@ class RollingEngine(ThreadedEngine):
 
     def _admit(self, request: Request, matcher: Any) -> None:
         self._require_room_to_resume(request, self._model.max_model_len)
+        if not self._live:
+            self._burst.begin(self._step_time.seconds(1))
         self._live[request.id] = _RequestState(request, matcher, self._model)
         self._scheduler.add(
             request.id,
@@ -157,6 +166,7 @@ class RollingEngine(ThreadedEngine):
         plan = self._schedule()
         if not plan:
             return self._collect()
+        self._burst.end(len(plan))
         began = time.monotonic()
         try:
             step = self._async_runner.submit(plan)
