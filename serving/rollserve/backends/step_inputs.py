@@ -1,7 +1,7 @@
 """Packs a step's plan into the arrays that the model reads, on the host."""
 
 from collections.abc import Iterable
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -33,8 +33,10 @@ class StepInputs(NamedTuple):
             batches[kind] = Batch.from_columns(starts, lengths, tables, rope_offsets)
 
         # A chunk's logits are those of its last tokens.
-        num_logits = np.array([chunk.num_logits for chunk in plan])
-        rows_skipped = np.cumsum(lengths) - num_logits.cumsum()
-        output_rows = np.arange(num_logits.sum()) + rows_skipped.repeat(num_logits)
+        output_rows = [
+            row
+            for chunk, end in zip(plan, accumulate(lengths), strict=True)
+            for row in range(end - chunk.num_logits, end)
+        ]
         packed = np.fromiter(chain.from_iterable(token_ids), np.int32)
-        return cls(packed, batches, output_rows.astype(np.int32))
+        return cls(packed, batches, np.array(output_rows, np.int32))

@@ -3,6 +3,8 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, chain
+from operator import add
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -83,15 +85,21 @@ class Batch:
         rope_offsets: Sequence[int] = (),
     ) -> "Batch":
         """Lays out a step on the host. `rope_offsets` has where each span's rotary table begins."""
-        counts = np.array(lengths)
-        offsets = np.concatenate(([0], counts.cumsum()))
-        owners = np.arange(len(counts)).repeat(counts)  # each token's span
-        positions = np.arange(offsets[-1]) + (np.array(starts) - offsets[:-1])[owners]
-        tables = _padded(block_tables)
-        slots = tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
-        rope_rows = positions + np.array(rope_offsets)[owners] if any(rope_offsets) else positions
-        arrays = (positions, rope_rows, slots, offsets, tables)
-        tensors: list[Any] = [torch.from_numpy(values.astype(np.int32)) for values in arrays]
+        # In plain Python: once the weights have flushed the caches, each NumPy call takes 10 µs.
+        ranges = list(map(range, starts, map(add, starts, lengths)))
+        positions = rope_rows = list(chain.from_iterable(ranges))
+        if any(rope_offsets):
+            rope_rows = [
+                offset + p for offset, own in zip(rope_offsets, ranges, strict=True) for p in own
+            ]
+        slots = [
+            table[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
+            for table, own in zip(block_tables, ranges, strict=True)
+            for p in own
+        ]
+        offsets = [0, *accumulate(lengths)]
+        arrays = [np.array(values, np.int32) for values in (positions, rope_rows, slots, offsets)]
+        tensors: list[Any] = list(map(torch.from_numpy, [*arrays, _padded(block_tables)]))
         return cls(starts, lengths, *tensors)
 
     def to(self, device: torch.device) -> "Batch":
@@ -112,15 +120,13 @@ class Batch:
 
 def _padded(block_tables: Sequence[Sequence[int]]) -> NDArray[np.int32]:
     """Returns the tables as the rows of one array, with no Python work for each block."""
-    flat = array("i")
+    # Rounded up, so that successive steps have the same shape and one can be replayed.
+    width = -(-max(map(len, block_tables)) // _TABLE_STEP) * _TABLE_STEP
+    flat, zeros = array("i"), array("i", [0]) * width
     for table in block_tables:
         flat.extend(table)  # a plain copy, as the scheduler's tables are such arrays too
-    lengths = np.fromiter(map(len, block_tables), np.int32)
-    # Rounded up, so that successive steps have the same shape and one can be replayed.
-    width = -(-int(lengths.max()) // _TABLE_STEP) * _TABLE_STEP
-    tables = np.zeros((len(lengths), width), np.int32)
-    tables[np.arange(width) < lengths[:, None]] = np.frombuffer(flat, np.int32)
-    return tables
+        flat.extend(zeros[len(table) :])
+    return np.frombuffer(flat, np.int32).reshape(-1, width)
 
 
 class Affine(NamedTuple):
