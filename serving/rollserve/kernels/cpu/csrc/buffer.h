@@ -32,6 +32,7 @@ class Buffer {
   // A prompt's activations go on huge pages, or each row of a tile would miss the TLB. Those are
   // pooled, since allocating them for every step fragments the heap. Smaller buffers are left out
   // because recorded decode steps keep theirs, and larger ones because the pool never shrinks.
+  // A stream holds its buffers until it has run, so within a step `Stream::output` reuses them.
   static constexpr int64_t kPooledFrom = 1 << 20, kPooledUpTo = 32 << 20;
 
   // Returns the smallest idle piece that is large enough, or else one that has to grow.

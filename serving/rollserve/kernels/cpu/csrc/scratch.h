@@ -9,6 +9,10 @@
 
 #include "simd.h"
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace rollserve {
 
 // Memory that is aligned for vectors, and is kept from one use to the next.
@@ -17,7 +21,12 @@ class Scratch {
   // Its contents are unspecified.
   template <class T>
   T* reserve(int64_t count) {
-    if (const int64_t bytes = count * sizeof(T); bytes > bytes_) allocate(bytes);
+    const int64_t bytes = count * sizeof(T);
+    if (bytes > bytes_) allocate(bytes);
+#if defined(__SANITIZE_ADDRESS__)  // which would otherwise see only the end of the allocation
+    ASAN_UNPOISON_MEMORY_REGION(data_.get(), bytes);
+    ASAN_POISON_MEMORY_REGION(static_cast<char*>(data_.get()) + bytes, bytes_ - bytes);
+#endif
     return static_cast<T*>(data_.get());
   }
 
