@@ -12,7 +12,7 @@ class Burst:
 
     If the first began alone, it would soon be decoding, and the others' prompts would be cut into
     short steps that each read all the weights. So the engine waits for as many requests as its last
-    step had, but only while they keep coming. A lone client never waits.
+    step had, but only while they keep coming. After a step of one sequence it does not wait.
     """
 
     def __init__(self) -> None:

@@ -125,7 +125,8 @@ class RollingEngine(ThreadedEngine):
         if self._live and (seconds := self._burst.seconds_to_wait(len(self._live))):
             with suppress(Empty):
                 return self._commands.get(timeout=seconds)
-        while self._live and self._commands.empty():
+        # A step that was left in flight would be timed with all the idle time after it.
+        while (self._live or self._in_flight) and self._commands.empty():
             self._step_began = time.monotonic()
             self._work()
             self._step_began = None

@@ -126,7 +126,7 @@ def _padded(block_tables: Sequence[Sequence[int]]) -> NDArray[np.int32]:
     for table in block_tables:
         flat.extend(table)  # a plain copy, as the scheduler's tables are such arrays too
         flat.extend(zeros[len(table) :])
-    return np.frombuffer(flat, np.int32).reshape(-1, width)
+    return np.frombuffer(flat, np.int32).reshape(len(block_tables), width)
 
 
 class Affine(NamedTuple):
