@@ -48,7 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=servers.HEADLINE)
     parser.add_argument("--workload", default="prefix", choices=WORKLOADS)
-    parser.add_argument("--turns", type=int, default=40)
+    parser.add_argument("--turns", type=int, default=80)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     arguments = parser.parse_args()
     model, gauge = Model.fetch(arguments.model), Gauge()
