@@ -20,7 +20,7 @@ class StepInputs(NamedTuple):
     def of(
         cls, plan: StepPlan, kinds: Iterable[PagedCache], long_rope_after: int | None = None
     ) -> "StepInputs":
-        """Works a field at a time, which for hundreds of chunks is far quicker than by chunk."""
+        """Packs the plan's tokens, with a batch for each kind of cache that has block tables."""
         token_ids = [chunk.token_ids for chunk in plan]
         starts = [chunk.start for chunk in plan]
         lengths = list(map(len, token_ids))

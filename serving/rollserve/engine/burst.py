@@ -8,11 +8,11 @@ _IN_ALL = 0.5
 
 
 class Burst:
-    """Clients whose replies ended in one step often send their next within milliseconds.
+    """Times an idle engine's wait for as many requests as its last step had sequences.
 
-    If the first began alone, it would soon be decoding, and the others' prompts would be cut into
-    short steps that each read all the weights. So the engine waits for as many requests as its last
-    step had, but only while they keep coming. After a step of one sequence it does not wait.
+    Clients whose replies ended in one step often send their next within milliseconds. If the first
+    began alone, it would soon be decoding, and the others' prompts would be cut into short steps
+    that each read all the weights. The wait lasts only while requests keep coming.
     """
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class Burst:
         self._deadline = time.monotonic() + _IN_ALL * step_seconds
 
     def end(self, num_sequences: int) -> None:
-        """Notes that a step of this many sequences has been planned."""
+        """Ends any wait, as a step of this many sequences has been planned."""
         self._expected, self._deadline = num_sequences, 0.0
 
     def seconds_to_wait(self, num_arrived: int) -> float:

@@ -4,7 +4,6 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
-from operator import add
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -85,8 +84,8 @@ class Batch:
         rope_offsets: Sequence[int] = (),
     ) -> "Batch":
         """Lays out a step on the host. `rope_offsets` has where each span's rotary table begins."""
-        # In plain Python: once the weights have flushed the caches, each NumPy call takes 10 µs.
-        ranges = list(map(range, starts, map(add, starts, lengths)))
+        # In plain Python: NumPy's calls are slow once the weights have flushed the caches.
+        ranges = [range(start, start + n) for start, n in zip(starts, lengths, strict=True)]
         positions = rope_rows = list(chain.from_iterable(ranges))
         if any(rope_offsets):
             rope_rows = [
