@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import httpx
 import torch
 from torch import Tensor
 
@@ -82,7 +81,7 @@ def main() -> None:
         save_checkpoint(Path(folder))
         stored = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
         with servers.rollserve(Model("gpt-oss-20b", Path(folder))) as server:
-            if warnings := httpx.get(f"{server.url}/info", trust_env=False).json()["warnings"]:
+            if warnings := server.info()["warnings"]:
                 raise SystemExit("\n".join(warnings))
             speeds = [f"{server(workload).tokens_per_second:.1f}" for workload in workloads]
             sizes = [f"{size / 2**30:.1f}" for size in (stored, server.peak_memory)]

@@ -10,9 +10,10 @@ import transformers
 from benchmarks import servers
 from benchmarks.publish import publish, table
 from benchmarks.servers import Model
-from benchmarks.speed import CONTESTANTS, median_speeds, race, shortened
+from benchmarks.speed import CONTESTANTS, median_speeds, shortened, take_turns
 from rollserve.bench.workloads import WORKLOADS
 
+ROUNDS = 3
 CONFIG = {
     "hidden_size": 1024,
     "intermediate_size": 3584,
@@ -45,9 +46,16 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     write, model, rows = parser.parse_args().write, saved_model(), []
     workloads = [shortened(WORKLOADS[name]) for name in ("single", "crowd", "prefill")]
-    for ours, bits in (("rollserve", 16), ("rollserve int8", 8)):
+    for ours, options in (("rollserve", {}), ("rollserve int8", {"quantize": "int8"})):
+        bits = CONTESTANTS[ours].bits
         peer = next(n for n, c in CONTESTANTS.items() if n.startswith("llama") and c.bits == bits)
-        speeds = median_speeds(race(model, [ours, peer], workloads, repeats=1), workloads)
+        # The default cache, since the race's small one has room for only one sequence's state.
+        with (
+            servers.rollserve(model, **options) as server,
+            CONTESTANTS[peer].start(model) as theirs,
+        ):
+            figures = take_turns({ours: server, peer: theirs}, workloads * ROUNDS, {})
+        speeds = median_speeds(figures, workloads)
         rows += [[name, *(f"{speed:.1f}" for speed in own)] for name, own in speeds.items()]
         ratios = map(truediv, speeds[ours], speeds[peer])
         rows.append([f"**{ours} / {peer}**", *map("**{:.2f}x**".format, ratios)])

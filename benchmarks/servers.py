@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 import psutil
@@ -66,6 +66,10 @@ class Running:
         processes = self.process, *self.process.children()
         statuses = "".join(Path(f"/proc/{own.pid}/status").read_text() for own in processes)
         return 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+)", statuses)))
+
+    def info(self) -> Any:
+        """Returns rollserve's `/info`."""
+        return httpx.get(f"{self.url}/info", trust_env=False).json()
 
     def __call__(self, workload: Workload) -> Figure:
         result = measure(self.url, workload)

@@ -44,6 +44,11 @@ def rollserve(model: Model, **options: object) -> Iterator[servers.Running]:
     token_bytes = 2 * config["num_hidden_layers"] * width * (2 if servers.HAS_BF16 else 4)
     size = _FILL_CACHE.requests * 1024 * token_bytes
     with servers.rollserve(model, kv_cache_memory_bytes=size, **options) as measure:
+        if (batch_size := measure.info()["max_batch_size"]) < WORKLOADS["crowd"].clients:
+            raise SystemExit(
+                f"{model.name}'s recurrent states leave the race's small cache a batch of "
+                f"{batch_size}. Give it the default cache, as benchmarks/hybrid.py does."
+            )
         measure(_FILL_CACHE)
         yield measure
 
