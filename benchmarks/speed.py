@@ -46,8 +46,9 @@ def rollserve(model: Model, **options: object) -> Iterator[servers.Running]:
     with servers.rollserve(model, kv_cache_memory_bytes=size, **options) as measure:
         if (batch_size := measure.info()["max_batch_size"]) < WORKLOADS["crowd"].clients:
             raise SystemExit(
-                f"{model.name}'s recurrent states leave the race's small cache a batch of "
-                f"{batch_size}. Give it the default cache, as benchmarks/hybrid.py does."
+                f"{model.name} is served with a batch of {batch_size}, too small for the race. "
+                "Unset any OPTION_MAX_ROLLING_BATCH_SIZE. A model with recurrent states needs the "
+                "default cache, as benchmarks/hybrid.py gives it."
             )
         measure(_FILL_CACHE)
         yield measure
